@@ -1,15 +1,19 @@
 """How a number is written in an answer: its digits, their groups, and a word for its scale, such as "million"."""
 
 import re
+from decimal import Decimal
 
 _COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
 _OTHER_GROUPS = (
     r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|\.\d{3}(?=\s?€)|(?:['’_\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
 )
-_UNITS = {"亿億억": 8, "万萬만": 4, "千천": 3, "百백": 2, "十": 1}
-_UNIT = rf"(?:[{''.join(_UNITS)}](?![克米瓦卡]))"
+_UNITS = {"兆조": 12, "亿億억": 8, "万萬만": 4, "千천": 3, "百백": 2, "十": 1}
+_UNIT = r"(?:[亿億억万萬만千천百백十](?![克米瓦卡])|[兆조](?= ?[\d,千천百백]{1,9}[亿億억万萬만]))"
+"""Not the 千 of 千克, a kilogram, nor the 조 of 3조 2항, an article of a law."""
 _PART = r"\d{1,4}(?:,\d{3})?"
-_COMPOUND = rf"(?:{_PART}{_UNIT}{{1,3}}(?:(?<=[억만]) )?){{1,8}}{_PART}(?!\d|\.\d){_UNIT}{{0,3}}"
+_COMPOUND = (
+    rf"\d{{0,4}}(?:{_PART}{_UNIT}{{1,3}}(?:零|(?<=[조억만]) )?){{1,8}}{_PART}(?:\.\d+)?(?!\d|\.\d){_UNIT}{{0,3}}"
+)
 """A sum of parts, as 3万5000 is in Chinese, Japanese and Korean."""
 _EXPONENT = r"(?<!\w)\d+(?:\.\d+)?[eE][-+]?\d+\b"
 _PLAIN = r"\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
@@ -49,11 +53,13 @@ _LONGEST = 60
 
 
 def values_of(number: re.Match[str]) -> list[float]:
-    """Return what a match of `NUMBER` may stand for, without its sign. Only an ambiguous scale gives two values."""
+    """Return what a match of `NUMBER` may stand for, without its sign. Only an ambiguous one gives two values."""
     if number["exponent"]:
         return [float(number[0])]
     if number["compound"]:
-        return [_sum_of_parts(re.sub("[, ]", "", number[0]))]
+        # A lone last digit counts tenths of the unit before it in Chinese, and ones in Japanese: 3万5.
+        spellings = (number[0], re.sub(r"([亿万萬千百])(\d)$", r"\g<1>0.\2\1", number[0]))
+        return sorted({float(_sum_of_parts(re.sub("[, 零]", "", text))) for text in spellings})
     digits = re.sub(r"[^\d.]" if number["commas"] else r"[^\d.,]", "", number[0])
     if number["other"] and re.match(r"\d+\.", number[0]):
         digits = digits.replace(".", "")
@@ -61,11 +67,11 @@ def values_of(number: re.Match[str]) -> list[float]:
     return [float(f"{digits.replace(',', '.')}e{power}") for power in _powers(number)]
 
 
-def _sum_of_parts(text: str) -> float:
+def _sum_of_parts(text: str) -> Decimal:
     for signs, power in _UNITS.items():
         if unit := re.search(f"[{signs}]", text):
-            return _sum_of_parts(text[: unit.start()] or "1") * 10.0**power + _sum_of_parts(text[unit.end() :])
-    return float(text or 0)
+            return _sum_of_parts(text[: unit.start()] or "1") * Decimal(10**power) + _sum_of_parts(text[unit.end() :])
+    return Decimal(text or 0)
 
 
 def _powers(number: re.Match[str]) -> list[int]:

@@ -11,7 +11,6 @@ from aes.providers.api import (
     UNPRICED,
     Api,
     Charges,
-    Fragment,
     Prompt,
     Service,
     StreamedPart,
@@ -22,7 +21,6 @@ from aes.providers.api import (
     blocks_of,
     count_at,
     dig,
-    fragments_at,
     has_any,
     json_reply,
     list_at,
@@ -92,6 +90,8 @@ class AnthropicMessages(Api):
     labels: ClassVar[JsonObject] = {"metadata.user_id": str | None}
     billing_fields = ("cache_control", "service_tier", "speed")
     counted_headers = ("anthropic-beta", "anthropic-version")
+    streamed_answer = r"(content_block|delta)\.text"  # Citations cut an answer into many blocks.
+    streamed_texts = (r"(content_block|delta)\.thinking", r"(content_block|delta)\.partial_json")
     part_keys = ("index",)
     empty_answer: ClassVar[JsonObject] = {"content": [], "stop_reason": "end_turn", "delta.stop_reason": "end_turn"}
 
@@ -196,11 +196,6 @@ class AnthropicMessages(Api):
             "web_searches": ran.count("web_search") if searches is None else searches,
             UNPRICED: has_other_bill,
         }
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        for holder in (event.get("content_block"), event.get("delta")):
-            yield from fragments_at(None, holder, "text")  # Citations cut an answer into many blocks.
-            yield from fragments_at(event.get("index"), holder, "thinking", "partial_json")
 
     def failure(self, status: int, message: str) -> Reply:
         return json_reply(status, {"type": "error", "error": {"type": _ERROR_TYPES[status], "message": message}})

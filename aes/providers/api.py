@@ -7,7 +7,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 from urllib.parse import unquote, urlsplit
 
@@ -87,14 +87,6 @@ class Prompt(Struct, frozen=True):
     """The rest of the request, such as the temperature."""
 
 
-class Fragment(Struct, frozen=True):
-    """The text at `holder[key]` in a stream's event. A client joins all fragments with the same `text_id`."""
-
-    text_id: Hashable
-    holder: Any
-    key: str | int
-
-
 class StreamedPart(Struct):
     """A part of an answer while its stream is read: what its first event held, and the deltas since, by kind."""
 
@@ -141,6 +133,10 @@ class Api(ABC):
     """Whether null, in any optional field of a request, equals leaving it out."""
     counted_headers: tuple[str, ...] = ()
     """The headers that can change its answer, so that they are matched wherever their values came from."""
+    streamed_answer = ""
+    """A pattern for the dotted paths, in a stream's event, of text that a client joins even from several blocks."""
+    streamed_texts: tuple[str, ...] = ()
+    """Such a pattern for each other text that `assemble` joins, within one block, choice or tool call."""
     part_keys: tuple[str, ...] = ()
     """The keys that mark a stream's event as one that holds only a part of the answer."""
     empty_answer: ClassVar[JsonObject] = {}
@@ -251,10 +247,6 @@ class Api(ABC):
     def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         """What is billed at other rates than those of plain tokens. Unless a decoder says, the bill is unknown."""
         return {UNPRICED: 1}
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        """The texts in a stream's event that `assemble` joins to those of other events."""
-        return ()
 
     # Replies that went wrong, for `breakage`. An event is one of a stream, or a whole body.
 
@@ -401,12 +393,6 @@ def with_total(usage: Usage, total: Any) -> Usage:
 
 def json_reply(status: int, body: JsonObject, headers: Mapping[str, str] | None = None) -> Reply:
     return Reply(status, {"content-type": "application/json", **(headers or {})}, "compact", body)
-
-
-def fragments_at(text_id: Hashable, holder: Any, *keys: str) -> list[Fragment]:
-    """A fragment for each of these keys under which there is text. Each key belongs to a text of its own."""
-    texts = as_object(holder)
-    return [Fragment((text_id, key), texts, key) for key in keys if isinstance(texts.get(key), str)]
 
 
 # Messages

@@ -14,7 +14,6 @@ from aes.providers.api import (
     UNPRICED,
     Api,
     Charges,
-    Fragment,
     Prompt,
     Service,
     StreamedPart,
@@ -24,7 +23,6 @@ from aes.providers.api import (
     count_at,
     dig,
     filled,
-    fragments_at,
     has_any,
     json_reply,
     list_at,
@@ -60,6 +58,8 @@ class _BedrockApi(Api):
     cache_markers = ("cachePoint",)
     labels: ClassVar[JsonObject] = {"requestMetadata": dict[str, str]}
     counted_headers = ("x-amzn-bedrock-guardrailidentifier", "x-amzn-bedrock-guardrailversion")
+    streamed_answer = r"contentBlockDelta\.delta\.text"
+    streamed_texts: tuple[str, ...] = (r".*\.delta\.reasoningContent\.text", r".*\.delta\.toolUse\.input")
     part_keys = ("contentBlockStart", "contentBlockDelta", "contentBlockStop")
     empty_answer: ClassVar[JsonObject] = {
         "output.message.content": [],
@@ -157,12 +157,6 @@ class BedrockConverse(_BedrockApi):
             UNPRICED: ran_tools or has_media or "guardrailConfig" in request.body,
         }
 
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        index = dig(event, "contentBlockDelta.contentBlockIndex")
-        yield from fragments_at("answer", dig(event, "contentBlockDelta.delta"), "text")
-        yield from fragments_at(index, dig(event, "contentBlockDelta.delta.reasoningContent"), "text")
-        yield from fragments_at(index, dig(event, "contentBlockDelta.delta.toolUse"), "input")
-
 
 def _text(blocks: list[JsonObject]) -> str:
     return "".join(text_of(dig(block, "citationsContent.content") or [block]) for block in blocks)
@@ -229,6 +223,11 @@ class BedrockInvoke(_BedrockApi):
     good_stops = (*_CHAT.good_stops, "finish", "finished", "complete", "stop_criteria_met")
     endpoint = re.compile(r"/model/(?P<model>.+)/invoke(-with-response-stream)?$")
     cached_fields = ("toolConfig", "tools", "system", "messages", "prompt", "inputText")
+    streamed_texts = (
+        *_CONVERSE.streamed_texts,
+        *_CHAT.streamed_texts,
+        rf"(\w+\.)?({'|'.join(_COMPLETION_TEXTS)})",
+    )
 
     def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         if dialect := _dialect_of_request(body):
@@ -290,11 +289,6 @@ class BedrockInvoke(_BedrockApi):
     def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         dialect = _dialect_of_reply(body)
         return dialect.extra_charges(request, body) if dialect else {}
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        yield from _CONVERSE.fragments(event)
-        yield from _CHAT.fragments(event)
-        yield from fragments_at("completion", _completion(event), *_COMPLETION_TEXTS)
 
 
 def _dialect_of_request(body: JsonObject) -> Api | None:

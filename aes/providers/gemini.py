@@ -15,7 +15,6 @@ from aes.providers.api import (
     UNPRICED,
     Api,
     Charges,
-    Fragment,
     Prompt,
     Service,
     agent_call,
@@ -24,7 +23,6 @@ from aes.providers.api import (
     count_at,
     dig,
     distinct_calls,
-    fragments_at,
     json_reply,
     list_at,
     object_at,
@@ -86,6 +84,7 @@ class Gemini(GoogleApi):
     }
     labels: ClassVar[JsonObject] = {"labels": dict[str, str]}
     billing_fields = ("serviceTier", "store")
+    streamed_texts = (r"candidates\.content\.parts\.text",)
     empty_answer: ClassVar[JsonObject] = {"candidates.content": {"role": "model"}}
 
     def accepts(self, body: JsonObject) -> bool:
@@ -179,11 +178,6 @@ class Gemini(GoogleApi):
             "web_searches": min(queries, 1) if by_prompt else queries,
             UNPRICED: uncounted_media or any(call.name == "google_maps" for call in ran),
         }
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        for candidate in list_at(event, "candidates"):
-            for part in listed(dig(candidate, "content.parts") or []):
-                yield from fragments_at((candidate.get("index") or 0, bool(part.get("thought"))), part, "text")
 
 
 def camel_keys(message: JsonObject) -> JsonObject:

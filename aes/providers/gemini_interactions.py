@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from aes.core.exchange import Request
 from aes.core.text import JsonObject, without
@@ -11,16 +11,13 @@ from aes.core.transcript import Message, ModelCall, ToolCall
 from aes.providers.api import (
     UNPRICED,
     Charges,
-    Fragment,
     Prompt,
     StreamedPart,
     agent_call,
     arguments_of,
     attachments_of,
     blocks_of,
-    dig,
     filled,
-    fragments_at,
     has_any,
     list_at,
     may_be_tool_call,
@@ -49,6 +46,13 @@ class GeminiInteractions(GoogleApi):
     history_path = "input"
     cached_fields = ("system_instruction", "tools", "input")
     stored_history_fields = ("previous_interaction_id",)
+    streamed_answer = r"(step\.content|delta)\.text"
+    streamed_texts = (r"delta\.arguments", r"delta\.content\.text")
+    part_keys = ("index",)
+    empty_answer: ClassVar[JsonObject] = {
+        **{path: [] for path in ("steps", "outputs", "interaction.steps", "interaction.outputs")},
+        **dict.fromkeys(("status", "interaction.status"), "completed"),
+    }
 
     def accepts(self, body: JsonObject) -> bool:
         """Whether the body names a model, or an agent such as `deep-research-…`. Help desks have `interactions` too."""
@@ -160,23 +164,6 @@ class GeminiInteractions(GoogleApi):
             "web_searches": grounding.pop("google_search", searches),
             UNPRICED: any(grounding.values()) or tokens_of(written, "video"),
         }
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        delta = object_at(event, "delta")
-        for part in dig(event, "step.content") or ():
-            yield from fragments_at("answer", part, "text")
-        yield from fragments_at("answer", delta, "text")
-        yield from fragments_at(event.get("index"), delta, "arguments")
-        yield from fragments_at(event.get("index"), delta.get("content"), "text")
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        if "index" in event:
-            return None
-        interaction = event.get("interaction", event)
-        interaction |= {key: [] for key in ("steps", "outputs") if key in interaction}
-        if interaction.get("status") == "requires_action":
-            interaction["status"] = "completed"
-        return event
 
 
 def _output(body: JsonObject) -> list[JsonObject]:

@@ -1,7 +1,6 @@
 """Ollama's own API: chat, generate and embeddings. It streams lines of JSON."""
 
 import re
-from collections.abc import Iterable
 from typing import ClassVar
 
 from aes.core.exchange import Reply, Request
@@ -9,12 +8,10 @@ from aes.core.text import JsonObject, without
 from aes.core.transcript import Message, ModelCall, Usage
 from aes.providers.api import (
     Api,
-    Fragment,
     Prompt,
     Service,
     agent_call,
     all_have,
-    fragments_at,
     has_any,
     json_reply,
     list_at,
@@ -47,6 +44,7 @@ class Ollama(_OllamaApi):
     endpoint = re.compile(r"/api/(chat|generate)$")
     services = (OLLAMA,)
     cached_fields = ("system", "tools", "messages", "prompt")
+    streamed_texts = (r"message\.content|response", r"(message\.)?thinking")
     empty_answer: ClassVar[JsonObject] = {"message": {"role": "assistant", "content": ""}, "response": ""}
 
     def accepts(self, body: JsonObject) -> bool:
@@ -107,9 +105,6 @@ class Ollama(_OllamaApi):
             usage=Usage(body.get("prompt_eval_count"), body.get("eval_count"), calls=1),
             stop_reason=body.get("done_reason") or "",
         )
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        return fragments_at(None, _answer_part(event), "content", "response", "thinking")
 
 
 def _answer_part(body: JsonObject) -> JsonObject:

@@ -14,7 +14,6 @@ from aes.providers.api import (
     UNPRICED,
     Api,
     Charges,
-    Fragment,
     Prompt,
     Service,
     StreamedPart,
@@ -23,7 +22,6 @@ from aes.providers.api import (
     count_at,
     distinct_calls,
     filled,
-    fragments_at,
     list_at,
     may_be_tool_call,
     object_at,
@@ -118,6 +116,14 @@ class OpenAIChat(OpenAIApi):
         "service_tier": "auto",
     }
     billing_fields = (*OpenAIApi.billing_fields, "store", "prediction")
+    streamed_texts = (
+        r"choices\.\w+\.content(\.text)?",
+        r"choices\.\w+\.reasoning",
+        r"choices\.\w+\.reasoning_content",
+        r"choices\.\w+\.refusal",
+        r"choices\.\w+\.audio\.transcript",
+        r"choices\.\w+\.(tool_calls|function_call)(\.function|\.custom)?\.(arguments|input)",
+    )
     empty_answer: ClassVar[JsonObject] = {
         "choices.message": {"role": "assistant", "content": ""},
         "choices.delta": {"role": "assistant", "content": ""},
@@ -206,18 +212,6 @@ class OpenAIChat(OpenAIApi):
             "output_image_tokens": image_tokens,
             UNPRICED: bool(searched or uncounted_media),
         }
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        for choice in list_at(event, "choices"):
-            index = choice.get("index") or 0
-            delta = _delta(choice)
-            yield from fragments_at(index, delta, "content", "reasoning", "reasoning_content", "refusal")
-            yield from fragments_at(index, delta.get("audio"), "transcript")
-            for part in _content_parts(delta):
-                if isinstance(part.get("text"), str):
-                    yield Fragment((index, "content"), part, "text")
-            for call in _calls(delta):
-                yield from fragments_at((index, call.get("index")), _inner(call), "arguments", "input")
 
 
 class OpenAIEmbeddings(Api):

@@ -11,7 +11,6 @@ from aes.core.transcript import Message, ModelCall, ToolCall
 from aes.providers.api import (
     UNPRICED,
     Charges,
-    Fragment,
     Prompt,
     StreamedPart,
     arguments_of,
@@ -19,7 +18,6 @@ from aes.providers.api import (
     count_at,
     filled,
     first_value,
-    fragments_at,
     has_any,
     list_at,
     may_be_tool_call,
@@ -78,6 +76,7 @@ class OpenAIResponses(OpenAIApi):
         "tools": [],
         "service_tier": "auto",
     }
+    streamed_texts = ("delta",)
     part_keys = ("output_index",)
     empty_answer: ClassVar[JsonObject] = {"output": [], "response.output": []}
 
@@ -197,9 +196,6 @@ class OpenAIResponses(OpenAIApi):
             "output_audio_tokens": count_at(body, "usage.output_tokens_details.audio_tokens"),
             UNPRICED: bool(ran_a_container or kinds["image_generation_call"]),
         }
-
-    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
-        return fragments_at((event.get("type"), event.get("output_index")), event, "delta")
 
 
 def _without_namespaces(tools: list[JsonObject]) -> Iterator[JsonObject]:

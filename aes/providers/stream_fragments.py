@@ -1,14 +1,16 @@
 """Rewrites text that a reply spells out in fragments, so that redaction finds a secret that is split between events."""
 
-import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from aes.core.exchange import Reply, Request
 from aes.core.text import loads
-from aes.providers.api import UNREADABLE, Api, Fragment, as_object
+from aes.providers.api import Api, as_object, text_at
 from aes.providers.calls import decoder_of, is_model_call
 from aes.providers.events import rewrite_events, rewrite_json
 
@@ -17,9 +19,30 @@ ChangeFragments = Callable[[list[str]], list[str]]
 
 _LABEL = re.compile(r"(?i)(.*[-_])?(id|type|role|model|object|status|at|fingerprint|obfuscation|signature)|p")
 """The keys whose text labels an event, and so is no fragment of what the model wrote."""
+_PART_KEYS = ("index", "output_index", "contentBlockIndex", "thought")
+"""The keys that say to which block, choice or tool call an object belongs."""
 _LOGPROBS = ("logprobs", "logprobsResult")
 _TOKEN_LISTS = ("content", "refusal", "chosenCandidates", "tokens")
 _ALTERNATIVES = ("top_logprobs", "topCandidates")
+
+
+class _Place(Struct, frozen=True):
+    """Where a value is in an event. Values at one place in several events may be the fragments of one text."""
+
+    path: str = ""
+    """The keys that lead to it, with dots between."""
+    parts: tuple[str, ...] = ()
+    """The blocks, choices and tool calls on the way, except any that is the first."""
+    types: tuple[str, ...] = ()
+    """The `type` of each object on the way."""
+
+
+class _Fragment(Struct, frozen=True):
+    """The text at `holder[key]`. A client joins all fragments with the same `text_id`."""
+
+    text_id: Hashable
+    holder: Any
+    key: str | int
 
 
 def rewrite_reply(
@@ -40,9 +63,7 @@ def rewrite_reply(
         # Values first: unknown events may be separate rows, and two addresses that are joined would read as one.
         events = [change_value(event) for event in events]
         if len(events) > 1:
-            plain_texts = [Fragment((), events, at) for at, event in enumerate(events) if isinstance(event, str)]
-            guessed = [fragment for event in events for fragment in _likely_fragments(event, ())]
-            _change_texts([*plain_texts, *guessed], change_fragments)
+            _change_texts(_likely_fragments(events), change_fragments)
         return events
 
     if streamed := rewrite_events(reply, change, change_value):
@@ -56,17 +77,31 @@ def rewrite_reply(
     return rewrite_json(reply, content, change)
 
 
-def _known_fragments(decoder: Api, events: list[Any]) -> Iterator[Fragment]:
-    for event in events:
-        with contextlib.suppress(*UNREADABLE):
-            for fragment in decoder.fragments(event):
-                hash(fragment.text_id)  # An index may be any JSON.
-                yield fragment
+def _values(holder: Any, place: _Place) -> Iterator[tuple[_Place, Any, Any]]:
+    """Yield the place, the holder and the key of each text and each set of log probabilities inside JSON."""
+    is_object = isinstance(holder, dict)
+    if is_object:
+        part = text_at(holder, *_PART_KEYS)
+        parts = (*place.parts, f"{place.path} {part}") if part else place.parts
+        place = _Place(place.path, parts, (*place.types, str(holder.get("type"))))
+    for key, item in holder.items() if is_object else enumerate(holder):
+        inner = replace(place, path=f"{place.path}.{key}".lstrip(".")) if is_object else place
+        if isinstance(item, str) or key in _LOGPROBS:
+            yield inner, holder, key
+        elif isinstance(item, dict | list):
+            yield from _values(item, inner)
 
 
-def _change_texts(fragments: Iterable[Fragment], change: ChangeFragments) -> list[Fragment]:
+def _known_fragments(decoder: Api, events: list[Any]) -> Iterator[_Fragment]:
+    for place, holder, key in _values(events, _Place()):
+        for pattern in filter(None, (decoder.streamed_answer, *decoder.streamed_texts)):
+            if re.fullmatch(pattern, place.path):
+                yield _Fragment(pattern if pattern == decoder.streamed_answer else (pattern, place.parts), holder, key)
+
+
+def _change_texts(fragments: Iterable[_Fragment], change: ChangeFragments) -> list[_Fragment]:
     """Change each text, in place in its events. Returns the fragments that changed."""
-    by_text: dict[Hashable, list[Fragment]] = defaultdict(list)
+    by_text: dict[Hashable, list[_Fragment]] = defaultdict(list)
     for fragment in fragments:
         by_text[fragment.text_id].append(fragment)
     changed = []
@@ -79,21 +114,11 @@ def _change_texts(fragments: Iterable[Fragment], change: ChangeFragments) -> lis
     return changed
 
 
-def _likely_fragments(data: Any, text_id: tuple[str, ...]) -> Iterator[Fragment]:
+def _likely_fragments(events: list[Any]) -> Iterator[_Fragment]:
     """Guess the fragments in fields that no decoder knows. Those at one place in events of one type form one text."""
-    if isinstance(data, list):
-        for position, item in enumerate(data):
-            if isinstance(item, str):
-                yield Fragment((*text_id, position), data, position)
-            else:
-                yield from _likely_fragments(item, text_id)
-    elif isinstance(data, dict):
-        text_id += (str(data.get("type")), str(data.get("index") or data.get("output_index") or 0))
-        for key, item in data.items():
-            if not isinstance(item, str):
-                yield from () if key in _LOGPROBS else _likely_fragments(item, (*text_id, key))
-            elif not _LABEL.fullmatch(key):
-                yield Fragment((*text_id, key), data, key)
+    for place, holder, key in _values(events, _Place()):
+        if isinstance(holder[key], str) and not _LABEL.fullmatch(str(key)):
+            yield _Fragment((place, None if holder is events else key), holder, key)
 
 
 def _change_tokens(events: list[Any], change: ChangeFragments) -> None:
@@ -103,14 +128,15 @@ def _change_tokens(events: list[Any], change: ChangeFragments) -> None:
     """
     fragments = []
     beside: dict[int, Any] = {}
-    for text_id, logprobs in _logprobs(events, ()):
+    for place, holder, key in _values(events, _Place()):
+        logprobs = holder[key]
         lists = {name: logprobs.get(name) for name in _TOKEN_LISTS} if isinstance(logprobs, dict) else {"": logprobs}
         for name, tokens in lists.items():
             for position, token in enumerate(tokens if isinstance(tokens, list) else ()):
                 if isinstance(token, str):
-                    fragment = Fragment((text_id, name), tokens, position)
+                    fragment = _Fragment((place, name), tokens, position)
                 elif isinstance(as_object(token).get("token"), str):
-                    fragment = Fragment((text_id, name), token, "token")
+                    fragment = _Fragment((place, name), token, "token")
                 else:
                     continue
                 fragments.append(fragment)
@@ -119,23 +145,10 @@ def _change_tokens(events: list[Any], change: ChangeFragments) -> None:
         _blank_token(fragment, *beside[id(fragment)])
 
 
-def _blank_token(fragment: Fragment, logprobs: Any, position: int) -> None:
+def _blank_token(fragment: _Fragment, logprobs: Any, position: int) -> None:
     if isinstance(token := fragment.holder, dict):
         blank = {"bytes": list(token["token"].encode(errors="replace")), "top_logprobs": [], "id": 0, "tokenId": 0}
         token |= {key: blank[key] for key in blank if token.get(key) is not None}
     for name in _ALTERNATIVES:
         if isinstance(others := as_object(logprobs).get(name), list) and position < len(others):
             others[position] = {}
-
-
-def _logprobs(data: Any, text_id: tuple[str, ...]) -> Iterator[tuple[Hashable, Any]]:
-    if isinstance(data, list):
-        for item in data:
-            yield from _logprobs(item, text_id)
-    elif isinstance(data, dict):
-        text_id += (str(data.get("type")), str(data.get("index") or 0))
-        for key, item in data.items():
-            if key in _LOGPROBS:
-                yield text_id, item
-            elif not isinstance(item, str):
-                yield from _logprobs(item, (*text_id, key))

@@ -15,7 +15,7 @@ from aes.core.result import CaseResult, Counts, Drift, Key, Source, Spending
 from aes.core.text import count, quote
 from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.gate.baseline import critical_items, safety_events
-from aes.gate.decision import NO_VERDICT, Change, Diff, has_stale_verdict
+from aes.gate.decision import NO_VERDICT, Change, has_stale_verdict
 from aes.gate.differences import Cause, Lines, UsageChange
 from aes.gate.summary import Summary
 from aes.report.document import Cell, Document, Figures, Level, Notice, Paragraph, Section, Table, share_cell
@@ -130,24 +130,13 @@ def totals(report: Report) -> str:
 
 
 def decision(report: Report) -> str:
-    """The gate's decision in words. Where it is green although cases failed, it says why."""
+    """The gate's decision in words. Where it is green although `totals` says that cases failed, it says why."""
     if report.gate.reasons:
         return f"Red: {'; '.join(report.gate.reasons)}."
     green = f"Green: no regression against {report.diff.against}." if report.diff.against else "Green."
-    excuses = "; ".join(_excuses(report.diff))
-    return f"{green} {excuses}." if excuses else green
-
-
-def _excuses(diff: Diff) -> Iterator[str]:
-    within_noise = {key: change for key, change in diff.flaky.items() if key not in diff.undecided}
-    for changes, excuse in (
-        (diff.known_failures, "failed there too"),
-        (within_noise, "failed now and then, with no sign of a fall"),
-        (diff.undecided, "failed more often than before, and remained undecided"),
-        (diff.added, "failed with no earlier result to compare with"),
-    ):
-        if failed := sum(change.new.status is Status.FAILED for change in changes.values()):
-            yield f"{count(failed, 'case')} {excuse}"
+    if failed := sum(change.new.status is Status.FAILED for change in report.diff.added.values()):
+        return f"{green} {count(failed, 'case')} failed with no earlier result to compare with."
+    return green
 
 
 def _sections(report: Report, limits: Limits) -> list[Section]:

@@ -102,13 +102,11 @@ def test_known_failures_and_fixes(project):
     assert "1 of 2 passed, 1 known to fail. Green" in outcome.out
 
 
-def test_a_green_last_line_says_why_its_failures_are_excused(shown):
+def test_a_green_last_line_says_once_why_its_failures_are_excused(shown):
     mixed = [trial(), trial(), trial(), trial(False)]
     cases = [case("known", trial(False)), case("noisy", *mixed, confirmation=Counts(4, 5))]
-    assert shown(*cases, old=cases).endswith(
-        "0 of 2 passed, 1 known to fail, 1 flaky. Green: no regression against run old. "
-        "1 case failed there too; 1 case failed now and then, with no sign of a fall.\n"
-    )
+    last_line = "0 of 2 passed, 1 known to fail, 1 flaky. Green: no regression against run old.\n"
+    assert shown(*cases, old=cases).endswith(last_line)
 
 
 def test_groups_and_safety_events(project):
