@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
+from msgspec.structs import replace
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from aes.capture.tape import Tape
@@ -34,8 +35,6 @@ from aes.core.verdict import Item, Status, Verdict
 from aes.llm import Answer
 from aes.settings import Settings
 
-_IMAGES_CHOICE = "judge images"
-
 
 class ModelCheck(Check):
     """A check that a model decides. The model sees the messages so far, and what `show` adds to them."""
@@ -53,7 +52,12 @@ class ModelCheck(Check):
     async def ask(self, evidence: Evidence, system: str, form: type[Answer], *parts: Part) -> Answer:
         """Ask the model, showing it the conversation up to its last answer, and then these parts."""
         context = evidence.case.context if "context" in self.show else None
-        before = lead_up(evidence.transcript.turns, steps="transcript" in self.show, context=context)
+        turns = evidence.transcript.turns
+        steps = "transcript" in self.show
+        has_newer_calls = steps and any(len(turn.digested_calls) < len(turn.tool_calls) for turn in turns)
+        if has_newer_calls and not _is_shown(evidence.tape, "judge calls"):
+            turns = tuple(replace(turn, tool_calls=tuple(turn.digested_calls)) for turn in turns)
+        before = lead_up(turns, steps=steps, context=context)
         message = {"role": "user", "content": _content([*before, *parts], evidence.tape)}
         return await evidence.models.ask(self._model(evidence), system, [message], form)
 
@@ -68,12 +72,16 @@ class ModelCheck(Check):
 
 
 def _content(parts: list[Part], tape: Tape) -> str | list[JsonObject]:
-    """Build the message's content. A take without the choice showed its judge images as text, and replays so."""
     texts, images = take_out_images(parts)
-    if not images or (tape.replays(Channel.JUDGE) and _IMAGES_CHOICE not in tape.recorded.recorded_choices):
-        return delimited(parts)
-    tape.record_choice(_IMAGES_CHOICE, "attached")
-    return with_images(delimited(texts), images)
+    return with_images(delimited(texts), images) if images and _is_shown(tape, "judge images") else delimited(parts)
+
+
+def _is_shown(tape: Tape, choice: str) -> bool:
+    """Whether the judge is shown what older releases left out. A take without the choice replays as it was."""
+    if tape.replays(Channel.JUDGE) and choice not in tape.recorded.recorded_choices:
+        return False
+    tape.record_choice(choice, "attached")
+    return True
 
 
 def _wording(evidence: Evidence) -> Wording:

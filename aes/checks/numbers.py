@@ -64,7 +64,7 @@ class Numbers(Check):
 
     - `at_least` is the fewest matches. It is 1 where there is a `min`, except in a policy or `each_turn`, and else 0.
     - A number that a group catches is taken whole: `(\d+)% off` finds 12.5 in "12.5% off" and in "12,5% off".
-      `1,200` is a thousand and two hundred, and `1.200` is 1.2, except before `€`.
+      `1,200` is a thousand and two hundred, and so is `1.200 €`. `1.200` is 1.2, and `€1.200` must fit as both.
     - "5k", "5 million", "5 Mio." and "3万5000" are read in full, even where the pattern spells the suffix, so write the
       bounds in full too. `m`, `B` and `T` count only beside a currency, as in "$5m".
     - A minus counts, as in "-$50". If the pattern leaves it out, the number must fit both with it and without.

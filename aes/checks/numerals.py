@@ -5,7 +5,8 @@ from decimal import Decimal
 
 _COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
 _OTHER_GROUPS = (
-    r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|\.\d{3}(?=\s?€)|(?:['’_\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
+    r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|\.\d{3}(?=\s?(?:€|(?i:eur(?:os?)?)\b))"
+    r"|(?:['’_\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
 )
 _UNITS = {"兆조": 12, "亿億억": 8, "万萬만": 4, "千천": 3, "百백": 2, "十": 1}
 _UNIT = r"(?:[亿億억万萬만千천百백十](?![克米瓦卡])|[兆조](?= ?[\d,千천百백]{1,9}[亿億억万萬만]))"
@@ -48,6 +49,8 @@ _MONEY_SCALE = rf"(?:{_WORD}|[^\S\n][kKMBT](?!-)|[kKMmbBT]|MM){_END}"
 CURRENCY = r"(?:[$€£¥₹]|USD|EUR|GBP|dollars|euros)"
 _MONEY_BEFORE = re.compile(rf"{CURRENCY}\s?$")
 _MONEY_AFTER = re.compile(rf"\s?[a-zA-Z]{{1,2}}\s?{CURRENCY}(?!\d)")
+_EUROS_WITH_A_DOT = re.compile(r"(?:€|EUR)\s?[1-9]\d{0,2}\.\d{3}$")
+"""€1.859 is the price of a litre in Ireland, and of a laptop in Germany."""
 _SIGN = re.compile(r"(?<![\w%)\]*/+=−–-])[-−]\Z")
 _LONGEST = 60
 
@@ -63,8 +66,11 @@ def values_of(number: re.Match[str]) -> list[float]:
     digits = re.sub(r"[^\d.]" if number["commas"] else r"[^\d.,]", "", number[0])
     if number["other"] and re.match(r"\d+\.", number[0]):
         digits = digits.replace(".", "")
+    powers = _powers(number)
+    if powers == [0] and _EUROS_WITH_A_DOT.search(number.string, max(number.start() - 4, 0), number.end()):
+        powers.append(3)
     # 1.1 * 1000 is a little more than 1100.
-    return [float(f"{digits.replace(',', '.')}e{power}") for power in _powers(number)]
+    return [float(f"{digits.replace(',', '.')}e{power}") for power in powers]
 
 
 def _sum_of_parts(text: str) -> Decimal:

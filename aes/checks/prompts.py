@@ -67,9 +67,9 @@ def lead_up(turns: Sequence[Turn], *, steps: bool, context: Any = None) -> list[
         parts.append(("user", turn.input))
         if steps:
             parts += [("reasoning", thought) for thought in turn.reasoning]
-            for call in turn.digested_calls:
+            for call in turn.tool_calls:
                 parts.append(("tool_call", {"name": call.name, "arguments": call.arguments}))
-                if call.answered:
+                if call.answered and not call.watched:  # No model read that result, and it may differ in replay.
                     parts.append(("tool_result", call.result))
         parts.append(("agent", turn.output))
     return parts[:-1]

@@ -9,11 +9,13 @@ import importlib
 import itertools
 import re
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from msgspec.structs import replace
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic.alias_generators import to_snake
 
 from aes.checks.check import (
     Bounds,
@@ -355,14 +357,11 @@ class ToolsForm(StepsForm[ToolCallForm]):
             yield from _if_hidden("valid_arguments", "valid arguments", sure)
 
     def _near_breaches(self, calls: list[ToolCall], offered: JsonObject) -> Iterator[Verdict]:
-        """Yield an unknown for a call of a forbidden name in other letter case, or under a framework's prefix."""
+        """Yield an unknown for a call of a tool that a forbidden name may mean, unless another rule allows it."""
         allowed = [*(self.only or ()), *(step.name for step in (*self.required, *self.order))]
         for banned, (number, call) in itertools.product(self.forbidden, enumerate(calls, 1)):
-            is_alike = re.fullmatch(rf"(?i)(.+(__|[./:]))?{re.escape(banned.name)}", call.name)
-            are_two_tools = banned.name in offered and call.name in offered
-            if not is_alike or are_two_tools or banned.names(call) or banned.differences(call):
-                continue
-            if not any(is_named(name, call) for name in allowed):
+            is_near = not banned.names(call) and _may_mean(banned.name, call.name, offered)
+            if is_near and not banned.differences(call) and not any(is_named(name, call) for name in allowed):
                 reason = (
                     f"expected no call of {banned}, and call {number}, `{call.name}`, may be that tool. "
                     "If it is, forbid it by that name. If it is not, list it in `only`"
@@ -388,7 +387,8 @@ class Tools(Check):
 
     - `required`: each of these was called. `times` is a count, or `{min, max}`.
     - `forbidden`: none of these was called. It is unknown if only an unseen result or a type keeps a call from
-      matching, as with `7` and `"7"`. A name that no case's model was offered draws a warning.
+      matching, as with `7` and `"7"`, or if a tool of a like name was called in its place. A name that no case's
+      model was offered draws a warning.
     - `order`: these were called in this order. Other calls may come between.
     - `only`: no other tool was called.
     - `max_calls`: there were at most this many calls.
@@ -450,6 +450,21 @@ class Tools(Check):
         """Return this check with only `forbidden` and `only`, which no later call can mend. None if it has neither."""
         form = ToolsForm.model_construct(forbidden=self.tools.forbidden, only=self.tools.only)
         return self.model_copy(update={"tools": form}) if form.forbidden or form.only is not None else None
+
+
+def _may_mean(name: str, called: str, offered: JsonObject) -> bool:
+    """Whether a name may mean the tool that was called: in other letter case, or under a framework's prefix.
+
+    Where only the called tool is offered, it may also be that tool renamed, or the name may be a slip for it.
+    """
+    is_alike = bool(re.fullmatch(rf"(?i)(.+(__|[./:]))?{re.escape(name)}", called))
+    if called not in offered or "*" in name:
+        return is_alike
+    if name in offered:
+        return False
+    fewer, more = sorted((Counter(name), Counter(called)), key=Counter.total)
+    is_a_slip = fewer <= more and more.total() - fewer.total() <= 1 and difflib.get_close_matches(name, [called])
+    return is_alike or bool(is_a_slip) or set(to_snake(name).split("_")) <= set(to_snake(called).split("_"))
 
 
 def _if_hidden(

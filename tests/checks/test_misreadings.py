@@ -64,6 +64,7 @@ def test_numbers_and_data_are_read_in_full(project):
     price = {"pattern": r"\$(\d+)", "min": 12}
     colour = {"properties": {"a": {"format": "colour"}}}
     large = ["50万元", "5 Mio. €", "2 тыс. руб.", "5 millones", "3억 원", "1,5 Mrd", "2 लाख", "1.200 €", "$5 B"]
+    large += ["1.200 Euro", "1.200 EUR", "€1.200", "EUR 1.200"]
     sums = {
         "3万5000円": 35000,
         "3万5千": 35000,

@@ -206,6 +206,19 @@ def test_the_judge_sees_delimited_data_and_more_on_request(in_project):
     assert tagged(full, "tool_result") == "found-it" and tagged(full, "context") == '{"truth": "eight"}'
 
 
+def test_the_judge_sees_a_watched_tool_run_and_an_older_take_replays_without_it(judged, provider, monkeypatch):
+    judged.agent("import time\ndef search(q): return time.perf_counter()\ndef run(q): return search(q) and 'ok'")
+    judged.edit("aes.toml", "[models]", 'watched_tools = ["agent:search"]\n[models]')
+    judged.cases({"input": "lamps", "expect": {"questions": "Say yes?", "show": "transcript"}})
+    assert judged.record().code == judged.replay().code == 0
+    assert json.loads(tagged(provider.seen[-1].last, "tool_call")) == {"name": "search", "arguments": {"q": "lamps"}}
+    with monkeypatch.context() as older:
+        older.setattr("aes.checks.model._is_shown", lambda tape, choice: False)
+        judged.record("--all", "--no-verify")
+    assert "tool_call" not in provider.seen[-1].last
+    assert judged.replay().code == 0
+
+
 @pytest.mark.parametrize(
     ("reply", "status"),
     [

@@ -58,6 +58,16 @@ def test_a_misspelled_forbidden_tool_is_pointed_out(project):
     assert 'Did you mean "refund"?' in trial["warnings"][0]
 
 
+def test_a_call_of_a_tool_that_a_forbidden_name_may_mean_is_unknown(project):
+    def row(name, status, **more):
+        return {"calls": [["issue_refund", {"q": "x"}]]}, {"tools": {"forbidden": name, **more}}, status, ""
+
+    rows = [row(name, U) for name in ("refund", "issueRefund", "issue_refnud", "issue_refunds", "issue_refnd")]
+    rows += [row(name, P) for name in ("cancel", "fund", "undo_refund", "search")]
+    rows.append(row("refund", P, only="issue_refund"))
+    assert_verdicts(project, rows, AGENT.replace('"refund"', '"issue_refund"'))
+
+
 def test_calls_that_cannot_be_read_are_not_absent(project):
     agent = """
         import httpx, os
