@@ -70,7 +70,7 @@ def test_a_baseline_and_none_are_refused_together(project, command, flags):
 
 
 def test_version_and_completion(project):
-    assert project.aes("version").out == project.aes("--version").out == "aes 0.1.0\n"
+    assert project.aes("version").out == project.aes("--version").out == "aes 0.2.0\n"
     completing = {"_AES_COMPLETE": "bash_complete", "COMP_WORDS": "aes record --dry", "COMP_CWORD": "2"}
     assert "--dry-run" in project.aes(env=completing, python=sys.executable).out
 

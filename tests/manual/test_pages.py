@@ -36,6 +36,7 @@ def files_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if files_of(page)], ids=lambda page: page.name)
 def test_a_pages_files_are_a_valid_project(project, page):
     project.cases({"expect": {"contains": "x"}})
+    project.agent("def run(message): ...\ndef search(query): ...")
     for name, text in files_of(page):
         project.write(name, text)
     outcome = project.aes("validate")
@@ -107,7 +108,7 @@ def test_the_reference_is_what_the_code_gives():
 
 def test_every_generated_part_is_on_a_page():
     reference = "".join(page.read_text(encoding="utf-8") for page in generate.PAGES)
-    assert [name for name in generate.PARTS if f"<!-- generated: {name} -->" not in reference] == []
+    assert [name for name in generate.PARTS if f"generate.py: {name} -->" not in reference] == []
 
 
 def unnamed(names, page, *headings):

@@ -15,12 +15,17 @@ BLOCK = re.compile(r"(?ms)^```(\w+)\n(.*?)^```")
 COMMAND = re.compile(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)")
 
 
+def is_shown(printed, shown):
+    return re.fullmatch("(?s:.*)".join(map(re.escape, shown.split("…\n"))), printed)
+
+
 class Reader:
     def __init__(self, project, port):
         self.project = project
         self.port = port
         self.server = None
         self.exit_codes = []
+        self.printed = []
         self.variables = {"OPENAI_API_KEY": None, "ANTHROPIC_API_KEY": None}
         for role in ("AUTHOR", "COMMITTER"):
             self.variables |= {f"GIT_{role}_NAME": "reader", f"GIT_{role}_EMAIL": "reader@example.com"}
@@ -29,11 +34,11 @@ class Reader:
         if language == "console":
             for command, shown in COMMAND.findall(text):
                 printed = self.enter(command)
-                pattern = "(?s:.*)".join(map(re.escape, shown.split("…\n")))
-                assert re.fullmatch(pattern, printed), f"$ {command}\n{printed}"
+                assert is_shown(printed, shown), f"$ {command}\n{printed}"
+                self.printed.append((command, printed))
         elif language == "diff":
-            old, new = text.splitlines()
-            self.project.edit("agent.py", old[1:], new[1:])
+            old, new = ("\n".join(re.findall(rf"(?m)^[{sign}](.*)", text)) for sign in "-+")
+            self.project.edit("agent.py", old, new)
         elif language != "sh":  # That one installs aes.
             self.project.write(text.partition("\n")[0].removeprefix("# "), text)
 
@@ -72,7 +77,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def test_the_tutorial_prints_what_it_shows(project):
+def test_the_tutorial_prints_what_it_and_the_readme_show(project):
     (project.path / "aes.toml").unlink()
     reader = Reader(project, free_port())
     page = (REPOSITORY / "docs/tutorial.md").read_text(encoding="utf-8").replace("8765", str(reader.port))
@@ -84,4 +89,9 @@ def test_the_tutorial_prints_what_it_shows(project):
         reader.stop_server()
     reader.variables["OPENAI_API_KEY"] = None
     reader.follow(*gate)
-    assert reader.exit_codes == [0, 0, 0, 0, 1, 1, 0, 0, 0]
+    assert reader.exit_codes == [0, 0, 1, 1, 1, 0, 0, 0]
+
+    _, loop = BLOCK.findall((REPOSITORY / "README.md").read_text(encoding="utf-8"))[0]
+    in_order = iter(reader.printed)
+    for command, shown in COMMAND.findall(loop):
+        assert any(each == command and is_shown(printed, shown) for each, printed in in_order), command
