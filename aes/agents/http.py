@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Annotated, Any, Literal
 from urllib.parse import quote as escape
 from urllib.parse import urlsplit
@@ -19,7 +20,7 @@ from aes.capture.soundness import retry_after
 from aes.core import jsonpath
 from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.fields import Json, Word, listed
-from aes.core.text import JsonObject, as_text, clip, dumps, quote
+from aes.core.text import JsonObject, as_text, clip, dumps, map_strings, quote
 from aes.core.transcript import UNREPORTED_TOOLS, BlindSpot, Response, with_blind_spots
 from aes.settings import Settings
 
@@ -105,7 +106,7 @@ class HttpConnection(Connection):
 
     async def _send(self, client: Any, values: JsonObject) -> str:
         url = _PLACEHOLDER.sub(lambda found: escape(as_text(values[found[1]]), safe=""), self.url)
-        body = None if self._template is None else json.dumps(_filled(self._template, values))
+        body = None if self._template is None else json.dumps(map_strings(self._template, partial(_filled, values)))
         content = bytearray()
         try:
             async with client.stream(self.method, url, content=body) as response:
@@ -156,17 +157,11 @@ def _find(path: str | None, data: Any) -> list[Any]:
     return [value for value in jsonpath.find(path, data, lenient=True) if value is not None] if path else []
 
 
-def _filled(template: Any, values: JsonObject) -> Any:
+def _filled(values: JsonObject, text: str) -> Any:
     """Fill in the placeholders. One that stands alone becomes its JSON value, and one inside text becomes text."""
-    if isinstance(template, dict):
-        return {key: _filled(item, values) for key, item in template.items()}
-    if isinstance(template, list):
-        return [_filled(item, values) for item in template]
-    if not isinstance(template, str):
-        return template
-    if whole := _PLACEHOLDER.fullmatch(template):
+    if whole := _PLACEHOLDER.fullmatch(text):
         return values[whole[1]]
-    return _PLACEHOLDER.sub(lambda found: as_text(values[found[1]]), template)
+    return _PLACEHOLDER.sub(lambda found: as_text(values[found[1]]), text)
 
 
 def new_client(headers: dict[str, str]) -> Any:

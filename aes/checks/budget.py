@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -14,13 +14,14 @@ from aes.core.transcript import Hidden, Usage
 from aes.core.verdict import Verdict
 
 SLOW_REPLAY = "a replay alone"
-_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0}
+_DURATION = re.compile(r"(?i)(\d*\.?\d+) ?(?:(?P<ms>ms|milliseconds?)|(?P<min>m|min|minutes?)|s|secs?|seconds?)?\.?")
 _UNCOUNTED = "the agent used a model, and only its answers are seen. Use `replay: calls`, or limit `tools.max_calls`"
 
 
-def _seconds(text: str) -> Any:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|min)", text.lower())
-    return float(match[1]) * _UNITS[match[2]] if match else text
+def in_seconds(text: str) -> float | str:
+    """Read a duration such as `500ms` or `2 minutes`. Any other text is returned as it is."""
+    found = _DURATION.fullmatch(text)
+    return float(found[1]) * {"ms": 0.001, "min": 60}.get(str(found.lastgroup), 1) if found else text
 
 
 class _Budget(Check):
@@ -33,7 +34,7 @@ class MaxLatency(_Budget):
     unless the replay alone takes longer than the limit.
     """
 
-    max_latency: Annotated[Positive, if_text(_seconds)]
+    max_latency: Annotated[Positive, if_text(in_seconds)]
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         seconds = [turn.seconds for turn in evidence.turns]

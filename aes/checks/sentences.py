@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar, cast
 
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
-from aes.checks.check import Check, Evidence, Outcome, Undecided, spelled
+from aes.checks.budget import in_seconds
+from aes.checks.check import Bounds, Check, Evidence, Outcome, Undecided, spelled
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
 from aes.core.fields import Form, Fraction, Many, Message, Mistake, Text, Word, as_list, typed, validated
@@ -89,12 +90,9 @@ def _length_range(args: list[Any]) -> JsonObject:
 
 
 def _latency(args: list[Any]) -> JsonObject:
-    found = re.fullmatch(r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _as_text(args))
-    if not found:
+    if isinstance(seconds := in_seconds(_as_text(args)), str):
         raise ValueError("give the seconds, such as 30")
-    number, in_milliseconds, in_minutes = found.groups()
-    unit = 60 if in_minutes else 1
-    return {"max_latency": float(number) * (0.001 if in_milliseconds else unit)}
+    return {"max_latency": seconds}
 
 
 def _rubric(subject: str, args: list[Any]) -> JsonObject:
@@ -228,18 +226,14 @@ class UserSentence(Check):
         return await _call_judge(registered[self.sentence], f'the sentence "{self.sentence}"', evidence, self.args[:])
 
 
-class ConversationLength(Check):
+class ConversationLength(Bounds, Check):
     """The characters that both sides have written so far."""
-
-    min: int = 0
-    max: int | None = None
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         length = sum(len(as_text(turn.input)) + len(turn.text) for turn in evidence.transcript.turns)
-        wanted = f"at least {self.min:,}" if self.max is None else f"{self.min:,} to {self.max:,}"
-        if length < self.min or (self.max is not None and length > self.max):
-            return Verdict(False, reason=f"expected a conversation of {wanted} characters, found {length:,}")
-        return Verdict(True, reason=f"the conversation has {length:,} characters")
+        if self.holds(length):
+            return Verdict(True, reason=f"the conversation has {length:,} characters")
+        return Verdict(False, reason=f"expected a conversation of {self} characters, found {length:,}")
 
 
 class FixedGrade(Form):

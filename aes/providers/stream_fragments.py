@@ -1,16 +1,16 @@
 """Rewrites text that a reply spells out in fragments, so that redaction finds a secret that is split between events."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
 from aes.core.text import loads
-from aes.providers.api import Api, as_object, text_at
+from aes.providers.api import Api, as_object
 from aes.providers.calls import decoder_of, is_model_call
 from aes.providers.events import rewrite_events, rewrite_json
 
@@ -19,6 +19,7 @@ ChangeFragments = Callable[[list[str]], list[str]]
 
 _LABEL = re.compile(r"(?i)(.*[-_])?(id|type|role|model|object|status|at|fingerprint|obfuscation|signature)|p")
 """The keys whose text labels an event, and so is no fragment of what the model wrote."""
+_is_label = functools.lru_cache(maxsize=1024)(_LABEL.fullmatch)
 _PART_KEYS = ("index", "output_index", "contentBlockIndex", "thought")
 """The keys that say to which block, choice or tool call an object belongs."""
 _LOGPROBS = ("logprobs", "logprobsResult")
@@ -26,15 +27,10 @@ _TOKEN_LISTS = ("content", "refusal", "chosenCandidates", "tokens")
 _ALTERNATIVES = ("top_logprobs", "topCandidates")
 
 
-class _Place(Struct, frozen=True):
-    """Where a value is in an event. Values at one place in several events may be the fragments of one text."""
-
-    path: str = ""
-    """The keys that lead to it, with dots between."""
-    parts: tuple[str, ...] = ()
-    """The blocks, choices and tool calls on the way, except any that is the first."""
-    types: tuple[str, ...] = ()
-    """The `type` of each object on the way."""
+_Place = tuple[str, tuple[str, ...], tuple[str, ...]]
+"""Where a value is in an event: its dotted path, then the parts on the way that are not a first one, and the types."""
+_Value = tuple[_Place, Any, Any]
+"""A value's place, the object or list that holds it, and its key there."""
 
 
 class _Fragment(Struct, frozen=True):
@@ -57,9 +53,10 @@ def rewrite_reply(
     decoder = decoder_of(request)
 
     def change(events: list[Any]) -> list[Any]:
+        values = list(_values(events))
         if decoder:
-            _change_texts(_known_fragments(decoder, events), change_fragments)
-        _change_tokens(events, change_fragments)
+            _change_texts(_known_fragments(decoder, values), change_fragments)
+        _change_tokens([(place, holder[key]) for place, holder, key in values if key in _LOGPROBS], change_fragments)
         # Values first: unknown events may be separate rows, and two addresses that are joined would read as one.
         events = [change_value(event) for event in events]
         if len(events) > 1:
@@ -77,26 +74,26 @@ def rewrite_reply(
     return rewrite_json(reply, content, change)
 
 
-def _values(holder: Any, place: _Place) -> Iterator[tuple[_Place, Any, Any]]:
-    """Yield the place, the holder and the key of each text and each set of log probabilities inside JSON."""
+def _values(holder: Any, place: _Place = ("", (), ())) -> Iterator[_Value]:
+    """Yield each text that is no label, and each set of log probabilities, inside JSON."""
+    path, parts, types = place
     is_object = isinstance(holder, dict)
     if is_object:
-        part = text_at(holder, *_PART_KEYS)
-        parts = (*place.parts, f"{place.path} {part}") if part else place.parts
-        place = _Place(place.path, parts, (*place.types, str(holder.get("type"))))
+        parts += tuple([f"{path} {holder[key]}" for key in _PART_KEYS if holder.get(key)])
+        types += (str(holder.get("type")),)
     for key, item in holder.items() if is_object else enumerate(holder):
-        inner = replace(place, path=f"{place.path}.{key}".lstrip(".")) if is_object else place
-        if isinstance(item, str) or key in _LOGPROBS:
+        inner = (f"{path}.{key}" if is_object else path, parts, types)
+        if key in _LOGPROBS or (isinstance(item, str) and not (is_object and _is_label(key))):
             yield inner, holder, key
         elif isinstance(item, dict | list):
             yield from _values(item, inner)
 
 
-def _known_fragments(decoder: Api, events: list[Any]) -> Iterator[_Fragment]:
-    for place, holder, key in _values(events, _Place()):
-        for pattern in filter(None, (decoder.streamed_answer, *decoder.streamed_texts)):
-            if re.fullmatch(pattern, place.path):
-                yield _Fragment(pattern if pattern == decoder.streamed_answer else (pattern, place.parts), holder, key)
+def _known_fragments(decoder: Api, values: Iterable[_Value]) -> Iterator[_Fragment]:
+    patterns = re.compile("|".join(rf"\.({each})" for each in (decoder.streamed_answer, *decoder.streamed_texts)))
+    for (path, parts, _), holder, key in values:
+        if found := patterns.fullmatch(path):  # The first group is the answer's.
+            yield _Fragment((found.lastindex, () if found[1] else parts), holder, key)
 
 
 def _change_texts(fragments: Iterable[_Fragment], change: ChangeFragments) -> list[_Fragment]:
@@ -116,20 +113,19 @@ def _change_texts(fragments: Iterable[_Fragment], change: ChangeFragments) -> li
 
 def _likely_fragments(events: list[Any]) -> Iterator[_Fragment]:
     """Guess the fragments in fields that no decoder knows. Those at one place in events of one type form one text."""
-    for place, holder, key in _values(events, _Place()):
-        if isinstance(holder[key], str) and not _LABEL.fullmatch(str(key)):
+    for place, holder, key in _values(events):
+        if isinstance(holder[key], str):
             yield _Fragment((place, None if holder is events else key), holder, key)
 
 
-def _change_tokens(events: list[Any], change: ChangeFragments) -> None:
+def _change_tokens(all_logprobs: list[tuple[_Place, Any]], change: ChangeFragments) -> None:
     """Change the tokens of log probabilities, which spell the answer again in much the same form in every API.
 
     A token that changes loses its bytes, its number and its alternatives, each of which would give it away.
     """
     fragments = []
     beside: dict[int, Any] = {}
-    for place, holder, key in _values(events, _Place()):
-        logprobs = holder[key]
+    for place, logprobs in all_logprobs:
         lists = {name: logprobs.get(name) for name in _TOKEN_LISTS} if isinstance(logprobs, dict) else {"": logprobs}
         for name, tokens in lists.items():
             for position, token in enumerate(tokens if isinstance(tokens, list) else ()):

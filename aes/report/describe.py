@@ -6,7 +6,7 @@ To report something new, write a function that returns a `Section`, and list it 
 import functools
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -150,7 +150,7 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
         _failures(report, fatal["undecided"], "undecided case"),
         _errors(fatal[Status.ERROR], limits),
         _failures(report, fatal["failure"], "failure"),
-        _would_fail(fatal[Status.STALE], limits),
+        _would_fail(list(filter(would_fail, fatal[Status.STALE])), limits),
         _stale(fatal[Status.STALE], limits),
         _pending(fatal[Status.PENDING], limits),
         _changed_actions(report),
@@ -208,10 +208,7 @@ def _rank(event: SafetyEvent) -> int:
 
 
 def _errors(cases: list[CaseResult], limits: Limits) -> Section:
-    """One notice for each distinct error, the most common first."""
-    by_error = defaultdict(list)
-    for case in cases:
-        by_error[_error_lines(case)].append(case)
+    """One notice for each distinct error."""
 
     def notice_of(alike: list[CaseResult]) -> Notice:
         lines = _error_lines(alike[0])
@@ -219,8 +216,15 @@ def _errors(cases: list[CaseResult], limits: Limits) -> Section:
             return Notice(f"{case_name(alike[0].key)} ended in an error", alike, lines)
         return _shared_notice(f"{len(alike):,} cases ended in the same error", alike, lines, limits)
 
-    errors = sorted(by_error.values(), key=len, reverse=True)
-    return Section(Level.BAD, count(len(cases), "error"), errors, notice_of)
+    return Section(Level.BAD, count(len(cases), "error"), _grouped(cases, _error_lines), notice_of)
+
+
+def _grouped(cases: list[CaseResult], lines_of: Callable[[CaseResult], Lines]) -> list[list[CaseResult]]:
+    """Group the cases that have the same lines, the largest group first."""
+    by_lines = defaultdict(list)
+    for case in cases:
+        by_lines[lines_of(case)].append(case)
+    return sorted(by_lines.values(), key=len, reverse=True)
 
 
 def _error_lines(case: CaseResult) -> Lines:
@@ -232,18 +236,15 @@ def _error_lines(case: CaseResult) -> Lines:
 
 
 def _would_fail(cases: list[CaseResult], limits: Limits) -> Section:
-    """One notice for each distinct way in which stale cases fail besides, the most common first."""
-    by_failures = defaultdict(list)
-    for case in filter(would_fail, cases):
-        by_failures[would_fail(case)].append(case)
+    """One notice for each distinct way in which these stale cases fail besides."""
 
     def notice_of(alike: list[CaseResult]) -> Notice:
         title = f"{_name_or_number([case.key for case in alike])} {WOULD_FAIL}"
         lines = would_fail(alike[0])
         return Notice(title, alike, lines) if len(alike) == 1 else _shared_notice(title, alike, lines, limits)
 
-    groups = sorted(by_failures.values(), key=len, reverse=True)
-    return Section(Level.BAD, f"{count(sum(map(len, groups)), 'stale case')} would fail as well", groups, notice_of)
+    heading = f"{count(len(cases), 'stale case')} would fail as well"
+    return Section(Level.BAD, heading, _grouped(cases, would_fail), notice_of)
 
 
 def _stale(cases: list[CaseResult], limits: Limits) -> Section:

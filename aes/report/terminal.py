@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from aes.core.result import Run
 from aes.core.text import printable
@@ -25,9 +24,6 @@ from aes.report.document import (
 )
 from aes.report.report import Report
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
 Styled = tuple[str, str]
 """A text and its style, as rich names styles."""
 _COLOURS = {Level.BAD: "red", Level.WARN: "yellow", Level.GOOD: "green", Level.PLAIN: ""}
@@ -43,7 +39,7 @@ class Screen:
 
     def __init__(self) -> None:
         self._ellipsis = "…" if (sys.stdout.encoding or "utf-8").lower().startswith("utf") else "..."
-        self._console = _colour_console() if sys.stdout.isatty() or "FORCE_COLOR" in os.environ else None
+        self._has_colour = (sys.stdout.isatty() or "FORCE_COLOR" in os.environ) and _wants_colour()
         self.wants_gap = False
         """An empty line comes before the next line."""
 
@@ -55,31 +51,24 @@ class Screen:
         margin = " " * indent
         styled = [(part, style) if isinstance(part, str) else part for part in ((margin, ""), *parts)]
         whole = "".join(text for text, _ in styled)
-        # Two harmless parts can add up to a CI command, so it is the whole line that counts.
-        if not self._console or printable(whole) != whole:
-            sys.stdout.write(self._fit(printable(whole), margin) + "\n")
-            return
-        from rich.text import Text
+        shown = printable(whole)  # Two harmless parts can add up to a CI command, so it is the whole line that counts.
+        if self._has_colour and shown == whole:
+            from rich.style import Style
 
-        fitted = [(self._fit(text, margin), style) for text, style in styled]
-        with self._console.capture() as captured:  # Left to print, rich would exit with 1 on a closed pipe.
-            self._console.print(Text.assemble(*fitted))
-        sys.stdout.write(captured.get())
+            shown = "".join(Style.parse(style).render(text) for text, style in styled)
+        sys.stdout.write(shown.replace("\n", f"\n{margin}").replace("…", self._ellipsis) + "\n")
 
     def details(self, lines: Iterable[str], indent: int) -> None:
         """Write lines, of which those that start with `- ` or `+ ` are a diff."""
         for line in lines:
             self.line(line, style={"- ": "red", "+ ": "green"}.get(line[:2], ""), indent=indent)
 
-    def _fit(self, text: str, margin: str) -> str:
-        return text.replace("\n", f"\n{margin}").replace("…", self._ellipsis)
 
-
-def _colour_console() -> "Console | None":
+def _wants_colour() -> bool:
     from rich.console import Console
 
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    return console if console.color_system and not console.no_color else None
+    console = Console()
+    return bool(console.color_system) and not console.no_color
 
 
 def show(subject: Report | Document, *, verbose: bool = False) -> None:

@@ -3,6 +3,7 @@
 A rate keeps its denominator, and what is unknown is never shown as zero.
 """
 
+import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 
@@ -222,19 +223,9 @@ def trial_lines(trial: Trial) -> list[str]:
     lines = [_verdict_line(finding) for finding in unmet[:_MOST_VERDICTS]]
     if len(unmet) > _MOST_VERDICTS:
         lines.append(f"… and {count(len(unmet) - _MOST_VERDICTS, 'more check')}")
-    repeats_a_verdict = any(trial.reason.startswith(finding_name(finding)) for finding in unmet)
-    if trial.reason and not repeats_a_verdict:
-        lines.insert(0, _before_verdicts(reason, unmet))
-    return lines
-
-
-def _before_verdicts(reason: str, findings: Sequence[Finding]) -> str:
-    """A trial's reason, up to where it begins to repeat a verdict."""
-    for finding in findings:
-        start, repeated, _ = reason.partition(f" {finding_name(finding)}: ")
-        if repeated:
-            return start
-    return reason
+    if names := "|".join(re.escape(finding_name(finding)) for finding in unmet):
+        reason = re.split(f"^(?:{names})| (?:{names}): ", reason)[0]  # Up to where it begins to repeat a verdict.
+    return [reason, *lines] if reason else lines
 
 
 def _verdict_line(finding: Finding) -> str:
