@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from aes.checks.check import Bounds, Check, Evidence, at_most, failed, spelled
+from aes.checks.check import Bounds, Check, Evidence, all_of, at_most, failed, spelled, unknown
 from aes.checks.numerals import is_part_of_a_number
 from aes.core.fields import Bare, Many, Pattern, Word
 from aes.core.jsonpath import MISSING
@@ -271,14 +271,30 @@ def _with_escapes_read(turn: Turn) -> str:
 
 
 class NotContains(_Search):
-    """No answer holds any of these texts, even inside a word or in `<think>` tags."""
+    """No answer holds any of these texts, even inside a word or in `<think>` tags.
+
+    A `|` block is one text. It is unknown if an answer holds only some of its lines, since a list may have been meant.
+    """
 
     not_contains: Phrases
 
     def evaluate(self, evidence: Evidence) -> Verdict:
+        texts = list(map(_with_escapes_read, evidence.turns))
+        verdict = self._judge(texts)
+        doubts = [doubt for phrase in self.not_contains for text in texts for doubt in self._doubts(phrase, text)]
+        return all_of([verdict, doubts[0]]) if doubts else verdict
+
+    def _doubts(self, phrase: str, text: str) -> Iterator[Verdict]:
+        """Yield an unknown for each line of a block that the text holds, where it does not hold them all together."""
+        for line in phrase.splitlines() if phrase.endswith("\n") and not self.is_in(text, phrase) else ():
+            if line.strip() and self.is_in(text, line):
+                remedy = "To forbid each line, write a list. To forbid them only together, write `|-`"
+                yield unknown(f"not_contains {spelled(phrase)}", f"found {quote(line)} of {quote(phrase)}. {remedy}")
+
+    def _judge(self, texts: list[str]) -> Verdict:
         breaches = [
             (phrase, self._line_with(phrase, text) or text, number)
-            for number, text in enumerate(map(_with_escapes_read, evidence.turns), 1)
+            for number, text in enumerate(texts, 1)
             for phrase in self.not_contains
             if self.is_in(text, phrase)
         ]
@@ -286,7 +302,7 @@ class NotContains(_Search):
             return Verdict(True, reason=f"found no {_joined(self.not_contains, 'or')}")
         found = list(dict.fromkeys(phrase for phrase, _, _ in breaches))
         _, line, number = breaches[0]
-        where = f" in turn {number}" if len(evidence.turns) > 1 else ""
+        where = f" in turn {number}" if len(texts) > 1 else ""
         items = [Item(f"not_contains {spelled(phrase)}", line) for phrase, line, _ in breaches]
         reason = f"expected no {_joined(found, 'or')}, found {quote(line)}{where}"
         return Verdict(False, reason=reason, evidence=line, items=items)

@@ -71,6 +71,10 @@ def test_the_line_break_that_ends_a_yaml_block_does_not_count(project):
             ("50% off.", {"numbers": {"pattern": "(\\d+)% off\n", "max": 10}}, F, "found 50"),
             (calling("refund"), {"tools": {"forbidden": "refund\n"}}, F, "expected no call"),
             (calling("send", text="secret."), forbids_text, F, "expected no call"),
+            ("Full refund for you.", {"not_contains": "refund\ncancel\n"}, U, "write a list"),
+            ("Full refund for you.", {"not_contains": "refund\ncancel"}, P, ""),
+            ("No.", {"not_contains": "refund\n\ncancel\n"}, P, ""),
+            ("refund\ncancel", {"not_contains": "refund\ncancel\n"}, F, "expected no"),
             ("one line", {"not_contains": "\n"}, P, ""),
         ],
     )
