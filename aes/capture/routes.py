@@ -6,15 +6,12 @@ the children of this process are told to trust it.
 """
 
 import asyncio
-import atexit
 import contextlib
 import functools
 import json
 import os
 import secrets
-import shutil
 import ssl
-import tempfile
 import threading
 import time
 import weakref
@@ -29,8 +26,9 @@ from aes.capture.guard import placeholders_for
 from aes.capture.http import HttpCall
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, agent_requests
+from aes.core.files import own_folder
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
-from aes.core.text import Variables
+from aes.core.text import Variables, digest
 from aes.providers.api import Service
 
 NODE_HOOK = str(Path(__file__).with_name("node.cjs"))
@@ -245,12 +243,6 @@ def _write_bundle(theirs: tuple[str, ...], owner: int) -> str:
     import certifi
 
     sources = {ssl.get_default_verify_paths().cafile or certifi.where(), *theirs}
-    path = Path(tempfile.mkdtemp(prefix="aes-authorities-"), "authorities.pem")
-    atexit.register(_remove, path.parent, owner)
+    path = own_folder() / f"authorities-{digest(repr(theirs))}.pem"
     path.write_bytes(b"\n".join([_authority().cert_pem.bytes(), *(Path(source).read_bytes() for source in sources)]))
     return str(path)
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A fork inherits the exit functions.
-        shutil.rmtree(folder, ignore_errors=True)

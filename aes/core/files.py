@@ -1,7 +1,10 @@
 """Reading and writing the project's files, and its scratch folder and locks."""
 
+import atexit
 import contextlib
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -105,3 +108,19 @@ def first_bytes(path: Path) -> bytes:
             return file.read(4096)
     except OSError:
         return b""
+
+
+_own_folders: dict[int, Path] = {}
+
+
+def own_folder() -> Path:
+    """Return a temporary folder that lasts as long as this process. A fork has one of its own."""
+    if os.getpid() not in _own_folders:
+        _own_folders[os.getpid()] = Path(tempfile.mkdtemp(prefix="aes-"))
+        atexit.register(remove_own_folder)
+    return _own_folders[os.getpid()]
+
+
+def remove_own_folder() -> None:
+    if folder := _own_folders.pop(os.getpid(), None):
+        shutil.rmtree(folder, ignore_errors=True)

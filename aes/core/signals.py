@@ -35,15 +35,18 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iter
 
 @contextlib.contextmanager
 def noting_ctrl_c(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """Have Ctrl-C set `STOPPING` too, and end this loop even if an agent swallows the `KeyboardInterrupt`."""
+    """Have Ctrl-C set `STOPPING` too, and end this loop even if an agent swallows the `KeyboardInterrupt`.
+
+    SIGTERM does the same, so that a cancelled job leaves no copy of the project behind.
+    """
 
     def stop(number: int, frame: object) -> None:
         STOPPING.set()
         loop.call_soon_threadsafe(signal.default_int_handler, number, None)
         raise KeyboardInterrupt
 
-    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    with handled([signal.SIGINT] if is_usual else [], stop):
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    with handled([number for number in usual if signal.getsignal(number) is usual[number]], stop):
         yield
 
 

@@ -24,6 +24,7 @@ from aes.capture.current import use_tape
 from aes.core import threads
 from aes.core.case import Case
 from aes.core.errors import AesError
+from aes.core.files import remove_own_folder
 from aes.core.imports import load_module
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Key, Source
@@ -210,6 +211,7 @@ def serve() -> None:
         send(outbox, error)
     except (asyncio.CancelledError, BrokenPipeError, EOFError):
         pass
+    remove_own_folder()
     os._exit(0)
 
 

@@ -120,3 +120,17 @@ def run(message):
     ran.unlink()
     assert named(blame(project)) == [("agent.py", 4, ["Never refund sales."], [])]
     assert not ran.exists()
+
+
+def test_a_cancelled_search_leaves_no_copy_of_the_project(shop, project, tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("temporary")
+    project.agent(
+        AGENT + "\nimport subprocess\ndef run(message, run=run): return subprocess.run('true') and run(message)"
+    )
+    shop.first_day()
+    assert project.record("--all", env={"TMPDIR": str(temporary)}).code == 0
+    project.edit("agent.py", "Never refund sales.\n", "")
+    process = project.start("blame", "sales", env={"TMPDIR": str(temporary)})
+    project.provider.script = lambda seen: process.terminate() or "Refunded."
+    process.communicate(timeout=100)
+    assert (process.returncode, list(temporary.iterdir())) == (130, [])
