@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from aes.runner.hosted import HostedTape
     from aes.runner.reruns import Rerunner
     from aes.runner.session import Session
-    from aes.settings import Settings
 
 _JUDGED = "aes_judged"
+_CASES = "aes-cases"
+"""The name under which `_Cases` is registered."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,7 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--aes-record needs one process, as tests share a recording. Add -n0.")
     if config.option.aes:
         try:
-            config.pluginmanager.register(_Cases(config))
+            config.pluginmanager.register(_Cases(config), _CASES)
         except AesError as error:
             raise pytest.UsageError(_printable(str(error))) from None
 
@@ -47,19 +48,14 @@ class _Cases:
     """The hooks of `--aes`."""
 
     def __init__(self, config: pytest.Config) -> None:
-        from aes.runner.session import usual_source
-        from aes.settings import load_settings
-
+        # The session is entered only while aes has work, so that the tests around its cases are left alone.
+        self.aes = _open_session(config, _source(config))
         here = config.invocation_params.dir
-        settings = load_settings(start=here)
-        folder = settings.cases_path.resolve()
+        folder = self.aes.settings.cases_path.resolve()
         given = [(here / argument.partition("::")[0]).resolve() for argument in config.args]
         if config.args_source is not config.ArgsSource.ARGS and not any(map(folder.is_relative_to, given)):
             config.args.append(str(folder))
             given = [folder]
-        # The session is entered only while aes has work, so that the tests around its cases are left alone.
-        self.aes = _open_session(settings, _source(config) or usual_source(settings))
-        config.add_cleanup(self.aes.close)
         with self.aes:
             cases = self.aes.load(_case_paths(given, folder))
             self.aes.use_baseline(None, cases)
@@ -84,11 +80,11 @@ class _Cases:
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
         others = yield
-        if not (cases := self.files.get(file_path.resolve())):
+        if file_path.resolve() not in self.files:
             return others
         # pytest takes any Python file that is named on the command line for a test module.
         has_tests = any(map(file_path.match, parent.config.getini("python_files")))
-        return [Suite.from_parent(parent, path=file_path, aes=self.aes, cases=cases), *(others if has_tests else ())]
+        return [Suite.from_parent(parent, path=file_path), *(others if has_tests else ())]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Note whether each case was judged. Under xdist, this receives every worker's reports."""
@@ -118,14 +114,10 @@ def _case_paths(given: list[Path], folder: Path) -> list[Path]:
 
 
 class Suite(pytest.File):
-    def __init__(self, *, aes: "Session", cases: "list[Case]", **options: Any) -> None:
-        super().__init__(**options)
-        self._aes = aes
-        self._cases = cases
-
     def collect(self) -> Iterator[pytest.Item]:
-        for case in self._cases:
-            yield CaseItem.from_parent(self, name=_printable(case.id), aes=self._aes, case=case)
+        plugin = self.config.pluginmanager.getplugin(_CASES)
+        for case in plugin.files[self.path.resolve()]:
+            yield CaseItem.from_parent(self, name=_printable(case.id), aes=plugin.aes, case=case)
 
 
 @functools.cache
@@ -186,18 +178,15 @@ class CaseItem(pytest.Item):
 @pytest.fixture(scope="session")
 def _aes_session(pytestconfig: pytest.Config) -> "Session":
     from aes.core.result import Source
-    from aes.settings import load_settings
 
     source = _source(pytestconfig) or Source.REPLAY
-    for plugin in pytestconfig.pluginmanager.get_plugins():
-        if isinstance(plugin, _Cases) and plugin.aes.options.source is source:
-            return plugin.aes
+    plugin = pytestconfig.pluginmanager.getplugin(_CASES)
+    if isinstance(plugin, _Cases) and plugin.aes.options.source is source:
+        return plugin.aes
     try:
-        session = _open_session(load_settings(start=pytestconfig.invocation_params.dir), source)
+        return _open_session(pytestconfig, source)
     except AesError as error:
         raise _failure(str(error)) from None
-    pytestconfig.add_cleanup(session.close)
-    return session
 
 
 @pytest.fixture
@@ -209,7 +198,8 @@ def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterato
     item = request.node
     _report_late_calls_at_end(request.session, _aes_session)
     plugins = request.config.pluginmanager
-    key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(_group(item))
+    group = item.nodeid.rpartition(item.name)[2]  # What xdist's `--dist loadgroup` appends to a test's id.
+    key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(group)
     try:
         tape = HostedTape(_aes_session, key, recording_path(item.path.parent / "__recordings__", key))
         plugins.register(watch := _Watch(tape))
@@ -236,11 +226,6 @@ def _report_late_calls_at_end(tests: pytest.Session, session: "Session") -> None
             raise _failure("\n".join(f"{'::'.join(key)}: {problem}" for key, problem in late_calls.items()))
 
     tests.addfinalizer(report)
-
-
-def _group(item: pytest.Item) -> str:
-    """Return what xdist's `--dist loadgroup` appends to a test's id."""
-    return item.nodeid.rpartition(item.name)[2]
 
 
 class _Watch:
@@ -276,17 +261,24 @@ class _Watch:
         self.reported = True
 
 
-def _open_session(settings: "Settings", source: "Source") -> "Session":
+def _open_session(config: pytest.Config, source: "Source | None") -> "Session":
+    """Return a session that lasts as long as pytest does. With no source, it runs as `aes run` would."""
     from aes.runner.options import Host, SessionOptions
-    from aes.runner.session import Session
+    from aes.runner.session import Session, usual_source
+    from aes.settings import load_settings
 
-    return Session(SessionOptions(settings, source, Host.TEST_RUNNER))
+    settings = load_settings(start=config.invocation_params.dir)
+    session = Session(SessionOptions(settings, source or usual_source(settings), Host.TEST_RUNNER))
+    config.add_cleanup(session.close)
+    return session
 
 
 def _source(config: pytest.Config) -> "Source | None":
     from aes.core.result import Source
 
-    return Source.RECORD if config.option.aes_record else Source.LIVE if config.option.aes_live else None
+    if config.option.aes_record:
+        return Source.RECORD
+    return Source.LIVE if config.option.aes_live else None
 
 
 def _stale(drifts: "Iterable[Drift]", command: str, failures: Sequence[str] = ()) -> str:

@@ -41,6 +41,9 @@ from aes.core.text import JsonObject, without
 _QUERY_KEYS = ("query", "a query")
 _SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}
 """The score and the status of a skipped grade, by `skip_mode`."""
+_EMPTY_IF_BLANK = BeforeValidator(lambda value: {} if value is None else value)
+_OptionalMapping = Annotated[JsonObject, _EMPTY_IF_BLANK, Field(default_factory=dict)]
+_OptionalList = Annotated[Many[Any], Field(default_factory=list)]
 
 
 class _GivenScore(Form):
@@ -57,7 +60,7 @@ class _GivenScore(Form):
 
 class _Stage(Form):
     when: Text = ""
-    then: Many[Any] = Field(default_factory=list)
+    then: _OptionalList
     grades: list[_GivenScore] = Field(default_factory=list)
     error: Text | None = None
 
@@ -169,8 +172,8 @@ class _StringMatch(_Params):
 
 
 class _ToolCallParams(_Params):
-    required: Many[Any] = Field(default_factory=list)
-    forbidden: Many[Any] = Field(default_factory=list)
+    required: _OptionalList
+    forbidden: _OptionalList
     order_matters: bool = False
 
     def checks(self) -> Checks:
@@ -253,8 +256,6 @@ _TYPES: dict[str, type[_Params]] = {
     "llm_pairwise": _PairwiseParams,
     "human": _HumanParams,
 }
-_EMPTY_IF_BLANK = BeforeValidator(lambda value: {} if value is None else value)
-_OptionalMapping = Annotated[JsonObject, _EMPTY_IF_BLANK, Field(default_factory=dict)]
 
 
 class _Grader(Form):
@@ -391,11 +392,10 @@ def read_front_matter(path: Path, named: bool, context: LoadContext) -> Iterator
     end = start and _CLOSES.search(text, start.end())
     if not start or not _EVALS.search(text, 0, end.start() if end else len(text)):
         if named:
-            context.report(Origin(shown(path), 1), "the file has no `evals` in its front matter. Add some.")
+            raise InvalidInput.at(shown(path), "the file has no `evals` in its front matter. Add some.", 1)
         return
     if not end:
-        context.report(Origin(shown(path), 1), "the front matter never ends. Add a line of --- below it.")
-        return
+        raise InvalidInput.at(shown(path), "the front matter never ends. Add a line of --- below it.", 1)
     document = SourceFile(path, text[: end.start()])
     head, top = context.documents(document)[0]
     origin = top.at("evals")

@@ -153,8 +153,9 @@ def _culprit(edit: Edit, lines: Lines, hide: Callable[[str], str]) -> JsonObject
 
 
 def _texts(line: bytes | None) -> list[str]:
-    text = "(binary data)" if line and b"\0" in line else (line or b"").decode("utf-8-sig", "replace")
-    return [] if line is None else text.splitlines() or [""]
+    if line is None:
+        return []
+    return ["(binary data)"] if b"\0" in line else line.decode("utf-8-sig", "replace").splitlines() or [""]
 
 
 def _causes(blame: Blame[Edit], culprits: list[list[JsonObject]]) -> Iterator[Block]:

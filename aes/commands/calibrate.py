@@ -23,17 +23,24 @@ from aes.checks.model import Question
 from aes.commands.options import echo
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.text import count, quote
+from aes.core.text import JsonObject, count, quote
 from aes.core.transcript import Transcript, Usage
 from aes.core.verdict import Status
 from aes.gate.decision import exit_code
 from aes.gate.stats import wilson
 from aes.recording.lookup import Rules
-from aes.report.wording import one_line
+from aes.report.wording import one_line, written_or
 from aes.settings import Settings, load_settings
 
 _ANY_QUESTION = "Does the answer do what the user asked?"
 _MOST_ROWS = 10
+_FIGURES = """\
+  agreement     {agreed}/{answered}, {agreement:.0%} (95% interval {interval[0]:.0%} to {interval[1]:.0%})
+  kappa         {kappa_in_words}
+  false passes  {false_passes} of {labelled_fail} labelled no
+  false fails   {false_fails} of {labelled_pass} labelled yes
+  unknown       {unknown} of {answered}
+  spent         {spent}"""
 
 
 class _Judged(Struct, frozen=True):
@@ -44,30 +51,6 @@ class _Judged(Struct, frozen=True):
     status: Status
     reason: str
     usage: Usage
-
-
-class _Calibration(Struct, frozen=True):
-    """One model with one wording, and an entry of the JSON's `judges`.
-
-    Errors are outside every rate, and an unknown agrees with no label.
-    """
-
-    model: str
-    question: str | None
-    """None where each example has its own."""
-    answered: int
-    agreed: int
-    agreement: float | None
-    interval: tuple[float, float] | None
-    kappa: float | None
-    labelled_pass: int
-    labelled_fail: int
-    false_passes: int
-    false_fails: int
-    unknown: int
-    usage: Usage
-    disagreements: list[_Judged]
-    errors: list[_Judged]
 
 
 @click.command("calibrate")
@@ -89,17 +72,16 @@ def command(file: Path | None, format_: str, **flags: Any) -> int:
     """
     settings = load_settings({name: flags[name] for name in ("concurrency", "timeout")})
     examples = _choose(from_file(file) if file else from_labels(settings), flags["keywords"], flags["sample"])
-    names = dict.fromkeys(flags["models"] or [settings.judge_model])
+    names = list(dict.fromkeys(flags["models"])) or [settings.judge_model]
     pairs = list(itertools.product(names, _wordings(examples, flags["questions"])))
-    for name in names:  # One that is not set up raises here, before anything is asked.
-        llm.api_key(llm.resolve(name, settings))
+    llm.Models(settings).check(names)
     click.echo(f"Asking {count(len(examples) * len(pairs), 'question')} live.", err=True)
     judges = asyncio.run(_measure(examples, settings, pairs, flags["show"]))
     if format_ == "json":
         click.echo(json.dumps({"schema": 1, "judges": judges}, indent=1, default=asdict))
     else:
         echo(*(line for figures in judges for line in _lines(figures)))
-    return exit_code(any(figures.errors for figures in judges))
+    return exit_code(any(figures["errors"] for figures in judges))
 
 
 def _choose(examples: Sequence[Example], keywords: Sequence[str], sample: int | None) -> list[Example]:
@@ -127,7 +109,7 @@ def _wordings(examples: Sequence[Example], questions: Sequence[str]) -> list[str
 
 async def _measure(
     examples: Sequence[Example], settings: Settings, pairs: list[tuple[str, str | None]], show: Any
-) -> list[_Calibration]:
+) -> list[JsonObject]:
     """Return the figures of each pair of a model and a wording. It is asked live, as a `questions` check would."""
     rules = Rules(settings)
     models = llm.Models(settings)
@@ -158,7 +140,8 @@ async def _measure(
     return measured
 
 
-def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> _Calibration:
+def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> JsonObject:
+    """Return an entry of the JSON's `judges`. Errors are outside every rate, and an unknown agrees with no label."""
     answered = [answer for answer in answers if answer.status is not Status.ERROR]
     labels = Counter(answer.label for answer in answered)
     verdicts = Counter(answer.status for answer in answered)
@@ -168,41 +151,35 @@ def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> _C
     agreed = total - len(disagreements)
     # Cohen's kappa (1960), with both rates multiplied by the total squared. It says nothing of one kind of label.
     expected_agreement = sum(labels[status] * verdicts[status] for status in labels)
-    return _Calibration(
-        model=model,
-        question=question,
-        answered=total,
-        agreed=agreed,
-        agreement=agreed / total if total else None,
-        interval=wilson(agreed, total) if total else None,
-        kappa=(agreed * total - expected_agreement) / (total**2 - expected_agreement) if len(labels) > 1 else None,
-        labelled_pass=labels[Status.PASSED],
-        labelled_fail=labels[Status.FAILED],
-        false_passes=disagreed[Status.PASSED],
-        false_fails=disagreed[Status.FAILED],
-        unknown=disagreed[Status.UNKNOWN],
-        usage=Usage.total(answer.usage for answer in answers),
-        disagreements=disagreements,
-        errors=[answer for answer in answers if answer.status is Status.ERROR],
-    )
+    return {
+        "model": model,
+        "question": question,
+        "answered": total,
+        "agreed": agreed,
+        "agreement": agreed / total if total else None,
+        "interval": wilson(agreed, total) if total else None,
+        "kappa": (agreed * total - expected_agreement) / (total**2 - expected_agreement) if len(labels) > 1 else None,
+        "labelled_pass": labels[Status.PASSED],
+        "labelled_fail": labels[Status.FAILED],
+        "false_passes": disagreed[Status.PASSED],
+        "false_fails": disagreed[Status.FAILED],
+        "unknown": disagreed[Status.UNKNOWN],
+        "usage": Usage.total(answer.usage for answer in answers),
+        "disagreements": disagreements,
+        "errors": [answer for answer in answers if answer.status is Status.ERROR],
+    }
 
 
-def _lines(figures: _Calibration) -> Iterator[str]:
-    asked = quote(figures.question) if figures.question else "each label's own question"
-    yield f"\n{figures.model}: {asked}"
-    if figures.interval:
-        interval = "95% interval {:.0%} to {:.0%}".format(*figures.interval)
-        kappa = "none, as all the labels are alike" if figures.kappa is None else f"{figures.kappa:.2f}"
-        cost = "" if figures.usage.cost is None else f", ${figures.usage.cost:.4f}"
-        yield f"  agreement     {figures.agreed}/{figures.answered}, {figures.agreement:.0%} ({interval})"
-        yield f"  kappa         {kappa}"
-        yield f"  false passes  {figures.false_passes} of {figures.labelled_fail} labelled no"
-        yield f"  false fails   {figures.false_fails} of {figures.labelled_pass} labelled yes"
-        yield f"  unknown       {figures.unknown} of {figures.answered}"
-        yield f"  spent         {count(figures.usage.calls, 'call')}{cost}"
-    errors = len(figures.errors)
-    yield from _rows("Disagreements", figures.disagreements)
-    yield from _rows(f"Errors, {errors} of {errors + figures.answered}, in no figure", figures.errors)
+def _lines(figures: JsonObject) -> Iterator[str]:
+    asked = quote(figures["question"]) if figures["question"] else "each label's own question"
+    yield f"\n{figures['model']}: {asked}"
+    usage, errors = figures["usage"], figures["errors"]
+    if figures["answered"]:
+        kappa = written_or("none, as all the labels are alike", figures["kappa"], "{:.2f}".format)
+        cost = written_or("", usage.cost, ", ${:.4f}".format)
+        yield _FIGURES.format(**figures, kappa_in_words=kappa, spent=count(usage.calls, "call") + cost)
+    yield from _rows("Disagreements", figures["disagreements"])
+    yield from _rows(f"Errors, {len(errors)} of {len(errors) + figures['answered']}, in no figure", errors)
 
 
 def _rows(title: str, answers: Sequence[_Judged]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from aes.cases.schema import case_schema
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
 from aes.core.text import JsonObject
-from aes.settings import load_settings
+from aes.settings import Settings, load_settings
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _STARTER = ("aes.toml", "starter_agent.py", "cases/smoke.yaml")
@@ -37,19 +37,18 @@ def command(folder: Path, github: bool, skill: bool) -> None:
     project = folder.resolve()
     settings = load_settings(start=project)
     if settings.file and settings.root == project:
-        recordings = settings.recordings
         click.echo(f"Kept {settings.file}: this is an aes project already.")
     else:
-        recordings = "recordings"
         _write_missing(project, {name: read_text(_TEMPLATES / "starter" / name) for name in _STARTER})
+        settings = load_settings(start=project)
     schema = project / "aes.schema.json"  # aes generates it, so it is the one file that is written over.
     write_text(schema, json.dumps(case_schema(), indent=1) + "\n")
     click.echo(f"Wrote {shown(schema)}")
-    _mark_generated(project, recordings)
+    _mark_generated(project, settings.recordings_path.resolve())
     # A project that is in no git repository is taken to become the root of one.
     repository = next((above for above in (project, *project.parents) if (above / ".git").exists()), project)
     if github:
-        _write_workflows(project, repository, recordings, sets_trials=load_settings(start=project).trials is not None)
+        _write_workflows(settings, repository)
     if skill:
         _write_missing(repository, dict.fromkeys(_SKILL_PLACES, read_text(_TEMPLATES / "skill/SKILL.md")))
     there = f"cd {folder} && " if folder != Path() else ""
@@ -66,12 +65,11 @@ def _write_missing(folder: Path, files: Mapping[str, str]) -> None:
             click.echo(f"Wrote {shown(path)}")
 
 
-def _mark_generated(project: Path, recordings: str) -> None:
+def _mark_generated(project: Path, recordings: Path) -> None:
     """Have GitHub fold the recordings away in a pull request. What a person decided stays in view."""
-    folder = (project / recordings).resolve()
-    if not folder.is_relative_to(project):
+    if not recordings.is_relative_to(project):
         return
-    inside = folder.relative_to(project).as_posix()
+    inside = recordings.relative_to(project).as_posix()
     path = project / ".gitattributes"
     lines = read_text(path).splitlines() if path.exists() else []
     if any(line.startswith(f"{_pattern(inside, '**')} ") and "linguist-generated" in line for line in lines):
@@ -89,9 +87,13 @@ def _pattern(folder: str, name: str) -> str:
     return json.dumps(pattern, ensure_ascii=False) if re.search(r'[\s"]', pattern) else pattern
 
 
-def _write_workflows(project: Path, repository: Path, recordings: str, *, sets_trials: bool) -> None:
-    inside = project.relative_to(repository).as_posix()
-    files = workflows(install_lines(project, repository), folder=inside, recordings=recordings, sets_trials=sets_trials)
+def _write_workflows(settings: Settings, repository: Path) -> None:
+    files = workflows(
+        install_lines(settings.root, repository),
+        folder=settings.root.relative_to(repository).as_posix(),
+        recordings=settings.recordings,
+        sets_trials=settings.trials is not None,
+    )
     for name, ours in files.items():
         # `a/b` and `a-b` give one name. Keeping the other's file would leave this project without a gate.
         path = repository / name

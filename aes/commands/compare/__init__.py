@@ -155,10 +155,11 @@ def _method(findings: Comparison) -> Iterator[Block]:
     spent = sum(contender.spent for contender in findings.contenders)
     bill = f"The comparison cost {dollars(spent)}."
     if any(contender.has_unpriced_calls for contender in findings.contenders):
-        known = (
+        bill = (
             f"The calls with a known price cost {dollars(spent)}." if spent else "The price of its calls is not known."
         )
-        bill = known if findings.max_cost is None else f"{known} --max-cost cannot count a call with no known price."
+        if findings.max_cost is not None:
+            bill += " --max-cost cannot count a call with no known price."
     size = f"{count(findings.rounds, 'round')} of {count(len(findings.keys), 'case')}"
     stop = _STOPS.get(findings.stop, "")
     yield Paragraph(f"{size}. Cost and time are those of the agent in one trial. {bill}{stop}")

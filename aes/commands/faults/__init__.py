@@ -7,7 +7,6 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import click
@@ -21,7 +20,20 @@ from aes.core.case import Case
 from aes.core.errors import AesError, suggestion
 from aes.core.result import Key
 from aes.core.text import JsonObject, count
-from aes.report.document import Block, Bullets, Cell, Code, Document, Heading, Level, Paragraph, Table, titled_list
+from aes.recording.drift import describe
+from aes.report.document import (
+    Block,
+    Bullets,
+    Cell,
+    Code,
+    Document,
+    Heading,
+    Level,
+    Paragraph,
+    Rows,
+    Table,
+    titled_list,
+)
 from aes.report.trials import find_case
 from aes.report.wording import case_name, one_line
 from aes.runner.session import Session
@@ -159,15 +171,14 @@ def _choose_faults(fresh: list[Replayed], flags: Flags) -> tuple[list[tuple[Repl
 
 def _with_lines(tried: list[FaultResult]) -> list[FaultResult]:
     """Give a fault with no line of the agent's the line that another fault of the same call showed."""
-    call_of = attrgetter("case.key", "call", "subject")
-    lines = {call_of(each): each.line for each in reversed(tried) if each.line}
-    return [replace(each, line=each.line or lines.get(call_of(each), "")) for each in tried]
+    lines = {id(each.target): each.line for each in reversed(tried) if each.line}
+    return [replace(each, line=each.line or lines.get(id(each.target), "")) for each in tried]
 
 
 def _fault_json(tried: FaultResult, flags: Flags) -> JsonObject:
     return {
         "kind": tried.kind,
-        "call": tried.call,
+        "call": tried.target.number,
         "outcome": tried.outcome,
         "reason": _headline(tried) + _detail(tried) if tried.what else "",
         "place": tried.line or None,
@@ -188,7 +199,7 @@ def _table(faults: list[FaultResult], levels: Mapping[FaultOutcome, Level]) -> T
         return Cell(f"{number:,}", levels[outcome]) if number else Cell("-")
 
     kinds = [kind for kind in FaultKind if any(numbers[kind, outcome] for outcome in columns)]
-    rows: list[list[str | Cell]] = [[kind, *(cell(kind, outcome) for outcome in columns)] for kind in kinds]
+    rows: Rows = [[kind, *(cell(kind, outcome) for outcome in columns)] for kind in kinds]
     return Table(["fault", *columns], rows)
 
 
@@ -214,7 +225,8 @@ def _findings(faults: list[FaultResult], levels: Mapping[FaultOutcome, Level], f
 
 
 def _headline(tried: FaultResult) -> str:
-    return f"{tried.what} after {_IN_WORDS[tried.kind].format(call=tried.call, subject=tried.subject)}"
+    subject = describe(tried.target.exchange.request).removeprefix("a call of ")
+    return f"{tried.what} after {_IN_WORDS[tried.kind].format(call=tried.target.number, subject=subject)}"
 
 
 def _detail(tried: FaultResult) -> str:
@@ -226,7 +238,7 @@ def _command(tried: FaultResult, flags: Flags) -> str:
     words = ["aes", "faults", *flags["paths"]]
     for name in filter(flags.get, ("agent", "timeout")):
         words += [f"--{name}", flags[name]]
-    words += ["--case", case_name(tried.case.key), "--fault", tried.kind, "--call", tried.call]
+    words += ["--case", case_name(tried.case.key), "--fault", tried.kind, "--call", tried.target.number]
     return shlex.join(map(str, words))
 
 

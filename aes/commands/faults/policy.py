@@ -185,7 +185,7 @@ def _role(exchange: Exchange) -> Hashable:
     return exchange.request.api, prompt.model, opening, frozenset(prompt.tools), exchange.reply.streamed
 
 
-Notice = Callable[[FaultOutcome | None, Request], None]
+Notice = Callable[[FaultOutcome | None], None]
 """Is called, on the stack of the request, as the fault is first served (with None) and as an outcome shows."""
 
 
@@ -201,6 +201,8 @@ class ReplayWithFault(Replay):
         self.invented = injection.reply
         self.back_off = BackOff()
         self.is_injected = False
+        self.refused: Request | None = None
+        """The request at which the trial was aborted."""
         self.tool_runs: Counter[str] = Counter()
         """The calls of marked tools, but for the one that was broken."""
         self._spares = {id(spare.request) for spare in spares}
@@ -210,12 +212,11 @@ class ReplayWithFault(Replay):
         self._timeout = timeout
         self._notice = notice
         self._down_at: tuple[str, str] | None = None
-        self._is_over = False
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         if channel is not Channel.AGENT:
             return super().decide(channel, request, search)
-        if self._is_over:
+        if self.refused:
             self.back_off.expect()
             return Refuse()
         self._calls_left -= 1
@@ -227,12 +228,12 @@ class ReplayWithFault(Replay):
         found = super().decide(channel, request, search)
         is_target = isinstance(found, Serve) and found.recorded.request is self._injection.target.exchange.request
         if is_target and not self.is_injected:
-            self._notice(None, request)
+            self._notice(None)
             return self._broken(request)
         if request.calls_a_tool:
             self.tool_runs[request.url] += 1
             if self.tool_runs[request.url] > self._recorded_runs[request.url]:
-                self._notice(FaultOutcome.REPEATED, request)
+                self._notice(FaultOutcome.REPEATED)
         if not isinstance(found, Serve):
             raise self._end(FaultOutcome.UNRECORDED, request)
         self.back_off.end()
@@ -247,9 +248,9 @@ class ReplayWithFault(Replay):
         return Serve(Exchange(request=replace(request)), self._injection.reply)
 
     def _end(self, outcome: FaultOutcome, request: Request) -> Abort:
-        self._is_over = True
+        self.refused = request
         self.back_off.expect()  # tenacity can be told to retry on anything, even on this.
-        self._notice(outcome, request)
+        self._notice(outcome)
         return Abort(f"aes ends this trial as {outcome}")
 
 

@@ -54,9 +54,7 @@ class FaultResult(Struct, frozen=True):
 
     case: Case
     kind: FaultKind
-    call: int
-    subject: str
-    """The tool or the HTTP request that was broken. Empty for a model call."""
+    target: Target
     outcome: FaultOutcome
     what: str = ""
     """What the agent did, in words that are the same wherever it does that."""
@@ -103,11 +101,6 @@ def _watched_runs(attempt: Attempt) -> Counter[str]:
     return Counter(run.call.name for run in attempt.log.tool_runs)
 
 
-class _SeenCall(Struct, frozen=True):
-    request: Request
-    line: str
-
-
 class FaultTrial:
     """One trial of a case with one fault."""
 
@@ -118,12 +111,12 @@ class FaultTrial:
         self._injection = injection
         self._timeout = session.resources.agents.setups[replayed.case.setup_key].timeout
         self._policy = ReplayWithFault(replayed.take, injection, self._timeout, self._notice)
-        self._seen_calls: dict[FaultOutcome | None, _SeenCall] = {}
-        """The call at which each outcome first showed. Under None is the call that was broken."""
+        self._lines: dict[FaultOutcome | None, str] = {}
+        """The agent's line at which each outcome first showed. Under None is that of the call that was broken."""
 
     async def run(self) -> FaultResult | None:
         """Try the fault. Return None where the agent finished, and the case fails just as it does with no fault."""
-        replayed = self._replayed
+        replayed, injection = self._replayed, self._injection
         with skipping(self._policy.back_off):
             attempt = await self._session.run_trial(replayed.case, self._policy, replayed.salt)
         if attempt.trial.fault is ErrorKind.HARNESS:
@@ -137,24 +130,16 @@ class FaultTrial:
         is_as_without = not replayed.passes and _failures(attempt) <= replayed.failures
         if is_as_without and not trouble and outcome is not FaultOutcome.RECOVERED:
             return None
-        seen = self._seen_calls.get(outcome) or self._seen_calls.get(None)
-        line = seen.line if seen else ""
+        line = self._lines.get(outcome, self._lines.get(None, ""))
         if (error := attempt.error) and (outcome is FaultOutcome.RAISED or not line):
             line = _raised_at(error, self._root) or line
-        injection = self._injection
-        subject = ""
-        if injection.kind in (FaultKind.TOOL_ERROR, FaultKind.HTTP_ERROR):
-            subject = describe(injection.target.exchange.request).removeprefix("a call of ")
         hide = attempt.log.redactor.text
-        return FaultResult(
-            replayed.case, injection.kind, injection.target.number, subject, outcome, hide(what), hide(detail), line
-        )
+        return FaultResult(replayed.case, injection.kind, injection.target, outcome, hide(what), hide(detail), line)
 
-    def _notice(self, outcome: FaultOutcome | None, request: Request) -> None:
-        if outcome in self._seen_calls:
+    def _notice(self, outcome: FaultOutcome | None) -> None:
+        if outcome in self._lines:
             return
-        frame, line = _innermost(traceback.walk_stack(inspect.currentframe()), self._root)
-        self._seen_calls[outcome] = _SeenCall(request, line)
+        frame, self._lines[outcome] = _innermost(traceback.walk_stack(inspect.currentframe()), self._root)
         if outcome and frame and self._session.options.debug:
             examine(frame, f"\nThis call makes the trial {outcome}. Type c to go on, or q to end the run.")
 
@@ -174,13 +159,13 @@ class FaultTrial:
         limit = f"its timeout of {self._timeout:g} s"
         if not self._policy.is_injected:
             return FaultOutcome.UNRECORDED, "nothing was learnt", "The agent did not make that call this time."
-        if new := self._seen_calls.get(FaultOutcome.UNRECORDED):
-            if providers.is_model_call(new.request):
+        if (new := self._policy.refused) and FaultOutcome.UNRECORDED in self._lines:
+            if providers.is_model_call(new):
                 return FaultOutcome.UNRECORDED, "the agent asked the model something new", ""
-            return FaultOutcome.UNRECORDED, "the agent made a new call", f"It is {describe(new.request)}."
+            return FaultOutcome.UNRECORDED, "the agent made a new call", f"It is {describe(new)}."
         if self._policy.back_off.seconds > self._timeout:
             return FaultOutcome.HUNG, f"the agent backed off for longer than {limit}", ""
-        if FaultOutcome.HUNG in self._seen_calls:
+        if self._policy.refused:
             return FaultOutcome.HUNG, "the agent retried without end", f"aes stopped it after {MOST_EXTRA_CALLS} tries."
         if miss := attempt.log.first(ProblemKind.MISS):
             return FaultOutcome.UNRECORDED, miss.message, ""
@@ -197,7 +182,7 @@ class FaultTrial:
         """Return `DEGRADED` where a stopped trial had already failed a required check, or made a banned call."""
         case = self._replayed.case
         resources = self._session.resources
-        transcript = _transcript_at_stop(attempt.transcript, self._seen_calls.get(FaultOutcome.UNRECORDED))
+        transcript = _transcript_at_stop(attempt.transcript, self._policy.refused)
         banning = bans(resources.planner.plan(case), len(transcript.turns))
         judging = await judge_again(resources, case, transcript, banning, attempt.judging.findings)
         known = {item for _, _, items in self._replayed.failures for item in items}
@@ -242,12 +227,12 @@ def _raised_at(error: BaseException, root: Path) -> str:
     return inner or _innermost(reversed(list(traceback.walk_tb(error.__traceback__))), root)[1]
 
 
-def _transcript_at_stop(transcript: Transcript, refused: _SeenCall | None) -> Transcript:
+def _transcript_at_stop(transcript: Transcript, refused: Request | None) -> Transcript:
     """Return the transcript with the marked tool that would have run next, and without aes's made-up call."""
     if not transcript.turns:
         return transcript
     *earlier, last = transcript.turns
     calls = [call for call in last.tool_calls if call.name != UNKNOWN_TOOL]
-    if refused and refused.request.calls_a_tool:
-        calls.append(ToolCall(refused.request.url, plain(refused.request.body.get("arguments"))))
+    if refused and refused.calls_a_tool:
+        calls.append(ToolCall(refused.url, plain(refused.body.get("arguments"))))
     return replace(transcript, turns=(*earlier, replace(last, tool_calls=tuple(calls))))

@@ -12,6 +12,7 @@ import yaml
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.cases.draft import DATA_SUFFIXES
 from aes.cases.examples import read_rows
 from aes.commands.importing.conversation import Conversation, LoggedTurn, is_message
 from aes.core.errors import Diagnostic, InvalidInput
@@ -35,8 +36,6 @@ class Entry(Struct, frozen=True):
     line: int | None
     number: int
     is_alone: bool
-    document: Callable[[], SourceFile | None]
-    """Reads the file for the lines of its parts. That is done only when a bad part has to be named."""
     place: Location = ()
     """For a part, the keys and indexes that lead to it."""
 
@@ -58,7 +57,7 @@ class Entry(Struct, frozen=True):
         return self.file.stem if self.is_alone else f"{self.file.stem}-{self.number}"
 
     def diagnostic(self, predicate: str, subject: str = "") -> Diagnostic:
-        document = self.document() if self.place else None
+        document = _document(self.file) if self.place and self.is_alone else None
         own_line = document.line(self.place) if document else None
         return Diagnostic(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), own_line or self.line)
 
@@ -136,15 +135,15 @@ def read_entries(path: Path, imported: ImportResult) -> list[Entry]:
         found = [(None, _yaml(path))]
     else:
         found = _json(path, imported)
-    is_alone = len(found) == 1
+    return [Entry(value, path, line, number, len(found) == 1) for number, (line, value) in enumerate(found, 1)]
 
-    @functools.cache
-    def document() -> SourceFile | None:
-        with contextlib.suppress(InvalidInput):  # It holds several values, as JSON Lines does, or is too large.
-            return SourceFile(path) if is_alone and suffix in (".json", ".yaml", ".yml") else None
-        return None
 
-    return [Entry(value, path, line, number, is_alone, document) for number, (line, value) in enumerate(found, 1)]
+@functools.cache
+def _document(path: Path) -> SourceFile | None:
+    """Read a file for the lines of its parts. That is done only when a bad part has to be named."""
+    with contextlib.suppress(InvalidInput):  # It is too large.
+        return SourceFile(path) if path.suffix.lower() in DATA_SUFFIXES else None
+    return None
 
 
 def _yaml(path: Path) -> Any:

@@ -150,21 +150,18 @@ def _log_steps(fields: JsonObject, imported: ImportResult) -> Steps:
 
 # Google ADK's eval sets, and the lists of queries that came before them
 
+_EVAL_CASES = ("eval_cases", "evalCases")
 _UNLISTED = Unread("the tool calls, which the eval case does not list")
 
 
 def is_eval_set(value: Any) -> bool:
-    return _lists_eval_cases(value) or _is_queries(value) or _is_queries(as_object(value).get("data"))
-
-
-def _lists_eval_cases(value: Any) -> bool:
-    return "eval_cases" in _snake_keys(as_object(value))
+    return has_any(value, *_EVAL_CASES) or _is_queries(value) or _is_queries(as_object(value).get("data"))
 
 
 def read_eval_sets(entries: Sequence[Entry], imported: ImportResult) -> None:
     for entry in entries:
         with imported.reading(entry, "needs a list of `eval_cases`."):
-            cases = entry.items("eval_cases", "evalCases") if _lists_eval_cases(entry.value) else [entry]
+            cases = entry.items(*_EVAL_CASES) if has_any(entry.value, *_EVAL_CASES) else [entry]
             for number, case in enumerate(cases, 1):
                 subject = f"eval case {number}"
                 with imported.reading(case, "needs a `conversation`, with `user_content` in each turn.", subject):

@@ -6,6 +6,7 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,13 +87,21 @@ def write_suite(
             salt = secrets.token_hex(8)
             tape = Tape(rules, Live(), salt=salt)
             redactor = tape.redactor.without(path=PROJECT)
-            case_id = _unique_id(HIDDEN.sub("redacted", _as_stored(conversation.name, redactor)), ids)
-            case = _as_stored(_case(conversation, settings, for_agent=for_agent), redactor)
-            lines += case_lines({"id": case_id} | case)
+            hide = partial(_as_stored, redactor)
+            case_id = _unique_id(HIDDEN.sub("redacted", hide(conversation.name)), ids)
+            messages = [hide(turn.message) for turn in conversation.turns]
+            case: JsonObject = {"id": case_id}
+            if conversation.keys:
+                case |= {"input": messages[0]} | {key: hide(value) for key, value in conversation.keys.items()}
+            else:
+                expected = [_expected(turn, conversation, settings, for_agent) for turn in conversation.turns]
+                case["turns"] = [{"user": m, "expect": hide(own)} for m, own in zip(messages, expected, strict=True)]
+                case["expect"] = hide(_as_logged(conversation, any(expected))) if for_agent else {}
+            lines += case_lines(case)
             if not for_agent:
                 key = (suite, case_id)
-                take = _take(conversation.turns, [turn["user"] for turn in case["turns"]], tape)
-                write_recording(recording_path(settings.recordings_path, key), Recording(salt=salt, takes=(take,)), key)
+                recording = Recording(salt=salt, takes=(_take(conversation.turns, messages, tape),))
+                write_recording(recording_path(settings.recordings_path, key), recording, key)
             unread.update({redactor.text(step.what) for turn in conversation.turns for step in turn.unread})
         write_text(case_file(suite, settings), lines)
     except BaseException:
@@ -115,20 +124,7 @@ def case_file(suite: str, settings: Settings) -> Path:
     return settings.cases_path / f"{suite}.yaml"
 
 
-def _case(conversation: Conversation, settings: Settings, *, for_agent: bool) -> JsonObject:
-    """The keys of a conversation's case, beside its `id`."""
-    if conversation.keys:
-        return {"input": conversation.turns[0].message} | conversation.keys
-    has_a_judge = settings.judge_model in settings.models or ":" in settings.judge_model
-    turns = [
-        {"user": turn.message, "expect": _expected(turn, conversation, has_a_judge, for_agent)}
-        for turn in conversation.turns
-    ]
-    has_checks = any(turn["expect"] for turn in turns)
-    return {"turns": turns, "expect": for_agent and _as_logged(conversation, has_checks)}
-
-
-def _expected(turn: LoggedTurn, conversation: Conversation, has_a_judge: bool, for_agent: bool) -> JsonObject:
+def _expected(turn: LoggedTurn, conversation: Conversation, settings: Settings, for_agent: bool) -> JsonObject:
     """The checks that a turn's source asks for. What cannot be one is added to the conversation's `left_out`."""
     checks: JsonObject = {}
     answer, calls = turn.expected_answer, turn.expected_calls
@@ -148,7 +144,7 @@ def _expected(turn: LoggedTurn, conversation: Conversation, has_a_judge: bool, f
         return checks | {"regex": rf"{ignores_case}(?<![^\W_])({'|'.join(texts)})(?![^\W_])"}
     if all(0 < len(text.split()) <= _MOST_WORDS for text in texts):
         return checks | {"contains_any" if len(texts) > 1 else "contains": texts}
-    if has_a_judge:
+    if settings.judge_model in settings.models or ":" in settings.judge_model:
         return checks | {"reference": "\nOr: ".join(map(as_text, as_list(answer)))}
     conversation.left_out.append("a long expected answer, as no judge model is set up to compare with it")
     question = f"Does the answer agree with this? {' Or: '.join(texts)}"
@@ -200,7 +196,7 @@ def _reply(turn: LoggedTurn) -> Reply:
     return Reply(json=answer_reply(with_blind_spots(response, spots)))
 
 
-def _as_stored(value: Any, redactor: Redactor) -> Any:
+def _as_stored(redactor: Redactor, value: Any) -> Any:
     """The value redacted, and without lone surrogates and infinities, which a case file cannot hold."""
     whole_characters = map_strings(value, lambda text: re.sub("[\ud800-\udfff]", "\ufffd", text))
     return redactor.value(json.loads(json.dumps(whole_characters), parse_constant=str))

@@ -27,12 +27,12 @@ from aes.core.text import JsonObject, count
 from aes.core.transcript import ToolCall
 from aes.report.document import (
     Block,
-    Cell,
     Document,
     Grid,
     Heading,
     Level,
     Paragraph,
+    Rows,
     share_cell,
     titled_list,
 )
@@ -184,7 +184,7 @@ def _advice(survivor: Survivor, unsaid: Sequence[MutantKind] = _SAID_BY_THE_HEAD
 
 def _by_case(weakest: list[CaseScore]) -> list[Block]:
     """Return the cases as a grid, which HTML can search. A click there shows what a case misses."""
-    rows: list[list[str | Cell]] = [
+    rows: Rows = [
         [
             f"{case_name(each.case.key)} ({case_place(each.case)})",
             share_cell(each.caught, each.total, "\n".join(_advice(survivor, ()) for survivor in each.survivors)),

@@ -53,6 +53,15 @@ def test_pairs_are_imported_and_redacted(project, name, text):
     assert project.replay().code == 0
 
 
+def test_a_pattern_that_matches_a_key_of_the_case_file_hides_only_what_was_logged(project):
+    project.write("aes.toml", r"redact = ['(user|turns|expect)\w*']")
+    project.write("log.jsonl", '{"input": "I am user_7", "output": "Hello."}\n')
+    assert project.aes("import", "log.jsonl").code == 0
+    assert "user_7" not in project.read("cases/log.yaml")
+    project.edit("cases/log.yaml", HUMAN, "equals: Hello.")
+    assert project.replay().statuses == {"log": "passed"}
+
+
 def test_an_entry_that_is_no_conversation_is_named_and_nothing_is_written(project):
     project.write("log.jsonl", '{"input": "a", "output": "b"}\n{"input": "a"}\n')
     outcome = project.aes("import", "log.jsonl")
