@@ -17,6 +17,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from aes.capture import patches
 from aes.capture.current import (
     MARKED_CALL,
@@ -261,15 +263,14 @@ def wrap_fork(context: TapeContext, real: Any) -> Any:
     return result
 
 
-class _ChildSetup:
+class _ChildSetup(Struct):
     """An object that is pickled with a spawned process. Unpickling it there calls `_send_calls_to`."""
 
-    def __init__(self, context: TapeContext) -> None:
-        self._context = context
-        self.route: Route | None = None
+    context: TapeContext
+    route: "Route | None" = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        address, self.route = _address_of(self._context)
+        address, self.route = _address_of(self.context)
         return _send_calls_to, (address,)
 
 

@@ -64,6 +64,11 @@ def current() -> TapeContext | None:
     return default if works_for_a_later_test else context
 
 
+def served_trials() -> "set[Tape]":
+    """Return the running trials that give jobs to a queue from which this thread or task takes them."""
+    return {tape for queue in SERVED_QUEUES.get() for tape in queue.dependent_trials()}
+
+
 def in_project() -> bool:
     """Whether the running code runs in replay too: an agent's, its imports' or a fixture's, not a marked tool's."""
     return bool(_fallback or current()) and not MARKED_CALL.get()

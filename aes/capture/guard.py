@@ -9,7 +9,6 @@ too, a replay has placeholders in place of providers' keys.
 
 import contextlib
 import functools
-import ipaddress
 import json
 import os
 import re
@@ -31,14 +30,14 @@ from aes.capture.current import (
     in_project,
     in_trials,
 )
-from aes.capture.http import allows_url, full_url
+from aes.capture.http import allows_url, as_address, full_url, is_local
 from aes.capture.kernel.owners import call_as
 from aes.capture.kernel.table import UNGUARDED
 from aes.core.errors import Abort, Miss
 from aes.core.exchange import Request
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
-from aes.core.text import Variables
+from aes.core.text import Variables, walk
 from aes.core.unwinding import reraised_if_swallowed
 from aes.providers.api import Service
 from aes.providers.environment import PLACEHOLDER_KEY
@@ -54,21 +53,6 @@ NATIVE_REMEDY = f"It comes from native code, or a program that ignores its proxy
 _DNS_PORT = 53
 _names_of: dict[str, set[str]] = {}
 """For each address, the names that trials found it under, since `allow_hosts` holds names."""
-
-
-def is_local(host: str) -> bool:
-    """Whether a name or an address is this machine's."""
-    if address := _as_address(host):
-        return address.is_loopback or address.is_unspecified
-    return host.lower().rstrip(".") in ("", "localhost", socket.gethostname().lower())
-
-
-def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
 
 
 def _text(host: Any) -> str:
@@ -146,12 +130,10 @@ def _look_for_model_call(tool: MarkedCall, sock: Any, request: Request, content:
     """Tell a marked tool if it sends a model call. Only the body may show that, and it often comes in a later write."""
     with contextlib.suppress(ValueError, RecursionError):
         request = replace(request, body=json.loads(content))
-    if providers.may_be_model_call(request):
+    if providers.may_be_model_call(request) and (content or request.method != "POST"):
         is_chat = providers.is_chat(request) or not providers.is_model_call(request)
-        if content or request.method != "POST":
-            tool.note_model_call(address(request), is_chat=is_chat)
-            return
-    if not content:
+        tool.note_model_call(address(request), is_chat=is_chat)
+    elif not content:
         tool.heads[id(sock)] = request
 
 
@@ -175,7 +157,8 @@ def _checked(check: Function, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-def _connect(real: Any, /, *args: Any) -> Any:
+@around
+def wrap_connect(real: Any, /, *args: Any) -> Any:
     _check_address(*args)
     return call_as(UNGUARDED, real, *args)  # It has been judged here, where its trial is known.
 
@@ -188,22 +171,17 @@ def wrap_bind(real: Any, sock: Any, address: Any, /) -> None:
         OWN_PORTS.setdefault(sock.getsockname()[1], bool(address[1]))
 
 
-def _check_overlapped(check: Function, proactor: Any, *args: Any) -> None:
-    """Check a call of asyncio's on Windows, which goes round the socket's own methods."""
-    check(*args)
-
-
-def _look_up(
-    addresses: Function | None, context: TapeContext, real: Any, /, host: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Check a look-up, and note its result. `addresses` picks those out of it, and is None for a reverse look-up."""
+@in_trials
+def wrap_look_up(context: TapeContext, real: Any, /, host: Any, *args: Any, **kwargs: Any) -> Any:
+    """Check a look-up of a name or an address, and note the addresses that a name leads to."""
     name = _text(host)
-    is_address = addresses and _as_address(name)
+    is_reverse = real.__name__ == "gethostbyaddr"
+    is_address = not is_reverse and as_address(name)
     if not (is_address or is_local(name)):
         refuse_unrecordable(context, "a connection", name, _text(args[0]) if args else None)
     found = real(host, *args, **kwargs)
-    if addresses and name and not is_address:
-        for each in addresses(found):
+    for _, each in walk(found) if name and not (is_address or is_reverse) else ():
+        if isinstance(each, str) and as_address(each):
             _names_of[each] = _names_of.get(each, set()) | {name}
     return found
 
@@ -214,15 +192,11 @@ def _check_message(sock: Any, buffers: Any = (), *more: Any) -> None:
         _check_data(sock, buffers[0])
 
 
-wrap_connect = around(_connect)
-wrap_overlapped_connect = around(functools.partial(_checked, functools.partial(_check_overlapped, _check_address)))
-wrap_overlapped_send = around(functools.partial(_checked, functools.partial(_check_overlapped, _check_data)))
 wrap_send = around(functools.partial(_checked, _check_data))
 wrap_sendmsg = around(functools.partial(_checked, _check_message))
-wrap_getaddrinfo = in_trials(functools.partial(_look_up, lambda found: [entry[4][0] for entry in found]))
-wrap_gethostbyname = in_trials(functools.partial(_look_up, lambda found: [found]))
-wrap_gethostbyname_ex = in_trials(functools.partial(_look_up, lambda found: found[2]))
-wrap_gethostbyaddr = in_trials(functools.partial(_look_up, None))
+# On Windows, asyncio goes round the socket's own methods.
+wrap_overlapped_connect = around(functools.partial(_checked, lambda proactor, *args: _check_address(*args)))
+wrap_overlapped_send = around(functools.partial(_checked, lambda proactor, *args: _check_data(*args)))
 
 
 def placeholders_for(environment: Variables, rules: Rules) -> dict[str, str]:

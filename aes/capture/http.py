@@ -12,8 +12,10 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import ipaddress
 import json
 import math
+import socket
 import threading
 import time
 import zlib
@@ -25,7 +27,7 @@ import msgspec
 from msgspec import Struct
 
 from aes import providers
-from aes.capture.current import OWN_PORTS, OWN_PROCESSES, SERVED_QUEUES, Function, TapeContext, in_trials, use_tape
+from aes.capture.current import OWN_PORTS, OWN_PROCESSES, Function, TapeContext, in_trials, served_trials, use_tape
 from aes.capture.kernel.owners import unguarded
 from aes.capture.offered_tools import WATCH
 from aes.capture.parent import Headers, ParentLink
@@ -66,7 +68,6 @@ _BODY_HEADERS = frozenset(
 )
 _FIRST_FREE_PORT = 32768
 """Systems hand out free ports from this number up."""
-_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 class ChangedRequest(Struct, frozen=True):
@@ -440,7 +441,7 @@ def check_is_remote(context: TapeContext, request: Request) -> None:
     with contextlib.suppress(ValueError):
         parts = urlsplit(request.url)
         port = port_of(parts)
-        if parts.hostname in _LOOPBACK and (port in OWN_PORTS or (not request.api and port in _ports_of_children())):
+        if is_local(parts.hostname or "") and (port in OWN_PORTS or (not request.api and port in _ports_of_children())):
             is_fixed = OWN_PORTS.get(port, port < _FIRST_FREE_PORT)
             place = parts.netloc if is_fixed else parts.hostname
             reason = (
@@ -475,9 +476,8 @@ def _changed_request(context: TapeContext, request: Request, headers: HeadersByN
 
 def request_of(method: str, url: str, headers: HeadersByName, content: bytes, *, to_provider: bool) -> Request:
     """Return the request as a tape takes it."""
-    if encodings := headers.get("content-encoding"):
-        with contextlib.suppress(ValueError):
-            content = decompress(content, encodings)
+    with contextlib.suppress(ValueError):
+        content = decompress(content, headers.get("content-encoding", ""))
     form, body = request_body(content, headers.get("content-type", ""))
     api = providers.recognise(urlsplit(url).path, body, to_provider or "x-stainless-lang" in headers)
     return Request(method=method.upper(), url=url, api=api, form=form, body=body)
@@ -485,11 +485,10 @@ def request_of(method: str, url: str, headers: HeadersByName, content: bytes, *,
 
 def _note_for_dependent_trials(tape: Tape, request: Request) -> None:
     """If the caller is a queue's worker, tell the other trials that gave it jobs that they cannot see this call."""
-    dependents = {each for queue in SERVED_QUEUES.get() for each in queue.dependent_trials()} - {tape}
-    if dependents and providers.is_model_call(request):
-        reason = "a worker that another trial started took a job from this one's queue, and called a model"
-        remedy = "Start a worker in each trial, or use a ThreadPoolExecutor"
-        for dependent in dependents:
+    for dependent in served_trials() - {tape}:
+        if providers.is_model_call(request):
+            reason = "a worker that another trial started took a job from this one's queue, and called a model"
+            remedy = "Start a worker in each trial, or use a ThreadPoolExecutor"
             dependent.report(unseen_model_call(reason, remedy, is_chat=providers.is_chat(request)))
 
 
@@ -503,6 +502,21 @@ def _note_unseen(context: TapeContext, request: Request, setting: str) -> None:
 # URLs and heads
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def is_local(host: str) -> bool:
+    """Whether a name or an address is this machine's."""
+    if address := as_address(host):
+        return address.is_loopback or address.is_unspecified
+    return host.lower().rstrip(".") in ("", "localhost", socket.gethostname().lower())
+
+
+def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def port_of(url: SplitResult) -> int:
@@ -544,9 +558,9 @@ def decompress(content: bytes, encodings: str) -> bytes:
         try:
             match encoding:
                 case "deflate" if content[:1] != b"\x78":  # Some servers send it with no header.
-                    content = _undo_frames(content, zlib.decompressobj, -zlib.MAX_WBITS)
+                    content = _undo_frames(content, lambda: zlib.decompressobj(-zlib.MAX_WBITS))
                 case "gzip" | "x-gzip" | "deflate":
-                    content = _undo_frames(content, zlib.decompressobj, zlib.MAX_WBITS | 32)
+                    content = _undo_frames(content, lambda: zlib.decompressobj(zlib.MAX_WBITS | 32))
                 case "br":
                     content = _first_installed("brotli", "brotlicffi").Decompressor().process(content)
                 case "zstd":
@@ -571,11 +585,11 @@ def _zstd_frame() -> Any:
     return decompressor.decompressobj() if hasattr(decompressor, "decompressobj") else decompressor
 
 
-def _undo_frames(content: bytes, new_decompressor: Function, *options: Any) -> bytes:
+def _undo_frames(content: bytes, new_decompressor: Function) -> bytes:
     """Decompress every frame. A zstd stream has one for each flush, and gzip may have many members."""
     frames = []
     while content:
-        decompressor = new_decompressor(*options)
+        decompressor = new_decompressor()
         frames.append(decompressor.decompress(content))
         content = decompressor.unused_data
     return b"".join(frames)

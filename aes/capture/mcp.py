@@ -83,8 +83,7 @@ def _is_allowed(tape: Tape, server: Any) -> bool:
 def _describe(tape: Tape, server: Any) -> JsonObject:
     """Return a name for the server that is the same on any machine, and the digest of its script in the project."""
     if isinstance(server, str):
-        request = tape.redactor.request(Request(method="POST", url=server))
-        return {"server": request.url, "code": ""}
+        return {"server": tape.redactor.url(server), "code": ""}
     root = tape.rules.settings.root
     folder = Path(server.cwd or ".")
     words = [server.command, *server.args]

@@ -18,17 +18,18 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from pydantic import BaseModel
 
 from aes import providers
-from aes.capture.current import SERVED_QUEUES, Args, ByName, current
+from aes.capture.current import Args, ByName, current, served_trials
 from aes.core.case import ToolResult, tool_results
 from aes.core.errors import Abort, Miss, suggestion
 from aes.core.exchange import Request
-from aes.core.imports import own, project_line
+from aes.core.imports import module_variables, own, project_line
 from aes.core.problem import Problem, ProblemKind
 from aes.core.text import JsonObject, quick_dumps, quote
 from aes.core.transcript import ToolRun
@@ -58,10 +59,6 @@ _FORWARDERS = {
 _KINDS = sum(_FORWARDERS)
 _GIVING: "weakref.WeakSet[ToolWatch]" = weakref.WeakSet()
 """The trials whose cases give tools' results."""
-_GIVEN_ELSEWHERE = (
-    "tool_results: `{}` was called in a thread that is not this trial's own, so it did not run. "
-    "Hand work to a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
-)
 
 
 class ToolWatch:
@@ -160,12 +157,12 @@ def refuse_if_given_elsewhere(name: str) -> None:
     for watch in list(_GIVING) if _GIVING else ():
         if name in watch.given and not watch.tape.closed and watch is not WATCH.get():
             context = current()
-            if (context and context.tape.policy.is_shared) or watch.tape in _served_trials():
-                raise Miss(*watch.stop(_GIVEN_ELSEWHERE.format(name)).args)
-
-
-def _served_trials() -> Iterator["Tape"]:
-    return (tape for queue in SERVED_QUEUES.get() for tape in queue.dependent_trials())
+            if (context and context.tape.policy.is_shared) or watch.tape in served_trials():
+                message = (
+                    f"tool_results: `{name}` was called in a thread that is not this trial's own, so it did not run. "
+                    "Hand work to a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
+                )
+                raise Miss(*watch.stop(message).args)
 
 
 def no_such_tool(name: str, known: Iterable[str]) -> str:
@@ -254,17 +251,14 @@ class ProjectFunctions:
 
     def _table_entries(self) -> Iterator[tuple[str, FunctionType]]:
         """Yield the names and functions in the dictionaries that the project's modules hold."""
-        for variables in self._own_variables(list(sys.modules.values())):
+        for variables in self._own_variables():
             for table in (value for value in list(variables.values()) if type(value) is dict):
                 for key, held in list(table.items()):
                     if type(key) is str and type(held) is FunctionType and inspect.unwrap(held) in self._functions:
                         yield key, inspect.unwrap(held)
 
-    def _own_variables(self, modules: Iterable[Any]) -> list[ByName]:
-        namespaces = (
-            object.__getattribute__(each, "__dict__") for each in modules if issubclass(type(each), ModuleType)
-        )
-        return [variables for variables in namespaces if self._is_own(str(variables.get("__file__")))]
+    def _own_variables(self, first: int = 0) -> list[ByName]:
+        return [variables for variables in module_variables(first) if self._is_own(str(variables.get("__file__")))]
 
     def watch(self, names: Collection[str], since: int) -> set[str]:
         """Swap the code of these names, for a trial that began at this count of `swaps`.
@@ -273,10 +267,10 @@ class ProjectFunctions:
         """
         with self._lock:
             self._wanted.update(name for name in names if name not in self.observed)
-            has_imported = self._wanted and len(sys.modules) != self._modules
-            modules = list(sys.modules.values())[self._modules :] if has_imported else []
-            self._modules += len(modules)
-            has_grown = modules and self._own_variables(modules)
+            has_grown = False
+            if self._wanted and len(sys.modules) > self._modules:
+                known, self._modules = self._modules, len(sys.modules)
+                has_grown = bool(self._own_variables(known))
             present = (name for name in names if name in self.codes and name in self._wanted)
             if not has_grown and all(self.swapped_at.get(name, sys.maxsize) <= since for name in present):
                 return set()
@@ -327,11 +321,10 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(each)
 
 
-class _Hook:
+class _Hook(Struct, eq=False):
     """The constant through which swapped code runs a function's real code."""
 
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
+    code: CodeType
 
     def call(self, scope: FunctionType, args: Args, kwargs: ByName) -> Any:
         """Make the call. `scope` is a function with the real one's globals and closure."""
@@ -340,7 +333,7 @@ class _Hook:
         vars(function)[_COPY] = True
         watch = WATCH.get()
         refuse_if_given_elsewhere(self.code.co_name)
-        if any(watch is None or tape is not watch.tape for tape in _served_trials()):
+        if any(watch is None or tape is not watch.tape for tape in served_trials()):
             _ANSWERED_ELSEWHERE.add(self.code.co_name)
         call = watch and own("aes.capture.tools:begin_unasked_call")(watch, function, args, kwargs)
         if not call:

@@ -19,7 +19,6 @@ from aes.core.exchange import Channel, Ending, Reply, Request
 from aes.core.problem import Problem, ProblemKind, unseen_tool_call
 from aes.core.text import Variables
 from aes.recording import drift
-from aes.recording.take import Take
 from aes.settings import Settings
 
 Headers = Iterable[tuple[str, str]]
@@ -49,7 +48,7 @@ class ParentLink(TapePolicy):
     """The policy of a tape in another process. It passes every call and problem on to the trial's own tape."""
 
     def __init__(self, address: ParentAddress) -> None:
-        super().__init__(Take())
+        super().__init__()
         self.address = address
         if address.replays:
             self.live_channels = frozenset()

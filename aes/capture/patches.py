@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 from aes.core.errors import AesError
-from aes.core.imports import own
+from aes.core.imports import module_variables, own
 
 
 class Patch(NamedTuple):
@@ -112,10 +112,9 @@ PATCHES = (
 
     # The network guard
     Patch("_socket", "getaddrinfo",
-          "aes.capture.guard:wrap_getaddrinfo", "Checks look-ups, also where `socket`'s was imported by name."),
-    Patch("socket", "gethostbyname", "aes.capture.guard:wrap_gethostbyname", "Checks look-ups."),
-    Patch("socket", "gethostbyname_ex", "aes.capture.guard:wrap_gethostbyname_ex", "Checks look-ups."),
-    Patch("socket", "gethostbyaddr", "aes.capture.guard:wrap_gethostbyaddr", "Checks reverse look-ups."),
+          "aes.capture.guard:wrap_look_up", "Checks look-ups, also where `socket`'s was imported by name."),
+    Patch("socket", "gethostbyname gethostbyname_ex gethostbyaddr",
+          "aes.capture.guard:wrap_look_up", "Checks look-ups."),
     Patch("socket", "socket.connect socket.connect_ex socket.sendto",
           "aes.capture.guard:wrap_connect", "Checks where a socket leads."),
     Patch("socket", "socket.bind", "aes.capture.guard:wrap_bind", "Notes the services that the project runs itself."),
@@ -249,14 +248,8 @@ def _apply(patch: Patch, module: ModuleType, path: str) -> None:
         setattr(owner, name, replacement)
         _replaced.add((owner, name))
         if patch.library == "mcp":  # Its functions are used by name, and a host may have imported them already.
-            _rebind(real, replacement)
-
-
-def _rebind(real: Any, replacement: Any) -> None:
-    """Replace a function in every module that has imported it, under any name."""
-    for module in list(sys.modules.values()):
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        names.update({name: replacement for name, value in names.copy().items() if value is real})
+            for variables in module_variables():
+                variables.update({key: replacement for key, value in variables.copy().items() if value is real})
 
 
 def _check_exists(patch: Patch, library: ModuleType) -> None:

@@ -68,12 +68,12 @@ class TapePolicy:
     invented: Reply | None = None
     """A reply that this policy serves, and that no model gave. Its tool calls count only if the agent takes them up."""
 
-    def __init__(self, take: Take) -> None:
-        self.take = take
+    def __init__(self, take: Take | None = None) -> None:
+        self.take = take or Take()
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         """Choose what to do with a request. `search` looks for it in the take."""
-        raise NotImplementedError
+        return Send()
 
     def on_problem(self, problem: Problem) -> None:
         """Receive each problem that the tape is told of. A tape that is no trial's own passes problems on here."""
@@ -99,12 +99,6 @@ class TapePolicy:
 
 class Live(TapePolicy):
     """Send everything."""
-
-    def __init__(self) -> None:
-        super().__init__(Take())
-
-    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
-        return Send()
 
 
 class OtherModel(Live):
@@ -204,7 +198,5 @@ def _signed_in(request: Request) -> Serve | None:
 
 def _is_worth_reusing(found: Serve) -> bool:
     """Whether the reply is a whole answer with nothing redacted in it, as a live trial needs."""
-    if found.reply.ending is not Ending.WHOLE or HIDDEN.search(dumps(found.reply)):
-        return False
     call = providers.read_call(found.recorded)
-    return not (call and call.error)
+    return found.reply.ending is Ending.WHOLE and not (call and call.error) and not HIDDEN.search(dumps(found.reply))

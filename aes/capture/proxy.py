@@ -42,7 +42,7 @@ from aes.capture.http import (
 from aes.capture.kernel.owners import OWNERS
 from aes.capture.kernel.table import PROXY_PORT
 from aes.capture.parent import ENVIRONMENT, PROBLEM, TOOL, Headers, basic_login
-from aes.capture.routes import Route, TrialRoutes, bundles_in, provider_url, server_context
+from aes.capture.routes import Route, bundles_in, provider_url, server_context
 from aes.capture.tape import SECONDS_AFTER_A_MISS
 from aes.core.errors import Abort
 from aes.core.exchange import Ending, Reply
@@ -57,14 +57,6 @@ _ANY_URL = "to/"
 """The path, after a token, under which the hook for Node names a whole URL."""
 _TLS_HANDSHAKE = b"\x16"
 _HTTP_METHOD = re.compile(rb"[A-Z]{3,10} ")
-_UNTRUSTED = (
-    "a child process did not trust aes's certificate for {0}, so its call failed. "
-    'Make it read SSL_CERT_FILE, or set allow_hosts = ["{0}"].'
-)
-_MARKED_IN_A_PROGRAM = (
-    "the marked tool `{}` is called in another program, where aes cannot record it. "
-    'Name the Python function as the agent, such as "agent:run", or take the mark off to let the tool run in replay.'
-)
 MOST_REQUEST_BYTES = 256 * 2**20
 _HOP_BY_HOP = frozenset(
     (
@@ -91,7 +83,7 @@ def open_route(context: TapeContext, given: Variables | None = None) -> Route:
         route = Route(context, dict(os.environ) if given is None else given, _listen(os.getpid()))
     OWNERS.cells[PROXY_PORT] = route.port
     context.tape.rules.secrets.read_variables(route.environment)
-    context.tape.children(TrialRoutes).routes.append(route)
+    context.tape.routes.append(route)
     _routes[route.token] = route
     return route
 
@@ -104,10 +96,10 @@ def find_route(pid: int, proxy_url: str) -> Route | None:
 
 def route_for_jobs(context: TapeContext) -> Route:
     """Return the route for all the jobs that a trial gives to process pools."""
-    routes = context.tape.children(TrialRoutes).for_jobs
-    if context.channel not in routes:  # Two threads may both open one, which does no harm.
-        routes[context.channel] = open_route(context)
-    return routes[context.channel]
+    opened = (route for route in context.tape.routes if route.is_for_jobs and route.context.channel is context.channel)
+    route: Route = next(opened, None) or open_route(context)  # Two threads may both open one, which does no harm.
+    route.is_for_jobs = True
+    return route
 
 
 @functools.cache
@@ -141,14 +133,14 @@ class _Refusal(Exception):
 async def _serve(client: "_Client") -> None:
     with contextlib.closing(client), contextlib.suppress(OSError, EOFError, h11.ProtocolError):
         try:
-            if await client.read_head():
-                await _dispatch(client)
+            await _dispatch(client)
         except (_Refusal, Abort) as error:
             status, message = error.args if isinstance(error, _Refusal) else (400, str(error))
             await client.answer(status, {"error": {"type": "aes_proxy", "message": message}})
 
 
 async def _dispatch(client: "_Client") -> None:
+    await client.read_head()
     if client.target.startswith("/"):
         await _serve_path(client, client.target)
     elif client.method == "CONNECT":
@@ -216,7 +208,10 @@ def _report_for_child(context: TapeContext, problem: Problem) -> None:
 
 def _refusal_of_tool(context: TapeContext, name: str) -> str:
     """Report that a program calls a marked tool. Return why it must not run, or nothing in a live trial."""
-    reason = _MARKED_IN_A_PROGRAM.format(name)
+    reason = (
+        f"the marked tool `{name}` is called in another program, where aes cannot record it. Name the Python function "
+        'as the agent, such as "agent:run", or take the mark off to let the tool run in replay.'
+    )
     if context.serves_tools:
         _report_for_child(context, Problem(ProblemKind.MISS, reason, drift=(Drift(reason),)))
         return reason
@@ -248,12 +243,18 @@ async def _read_tunnel(client: "_Client", route: Route, place: SplitResult, *, i
     try:
         await client.enter_tunnel(server_context(place.hostname or "") if is_tls else None)
     except ssl.SSLError:
-        route.context.tape.report(Problem(ProblemKind.HARNESS, _UNTRUSTED.format(place.hostname)))
+        route.context.tape.report(
+            Problem(
+                ProblemKind.HARNESS,
+                f"a child process did not trust aes's certificate for {place.hostname}, so its call failed. "
+                f'Make it read SSL_CERT_FILE, or set allow_hosts = ["{place.hostname}"].',
+            )
+        )
         return
-    if await client.read_head():
-        scheme = "https" if is_tls else "http"
-        netloc = place.netloc.removesuffix(f":{DEFAULT_PORTS[scheme]}")
-        await _serve_url(client, route, _parse(f"{scheme}://{netloc}{client.target}"))
+    await client.read_head()
+    scheme = "https" if is_tls else "http"
+    netloc = place.netloc.removesuffix(f":{DEFAULT_PORTS[scheme]}")
+    await _serve_url(client, route, _parse(f"{scheme}://{netloc}{client.target}"))
 
 
 # Answering one request: from the tape, or from the network and onto the tape
@@ -411,15 +412,14 @@ class _Client:
         self._transport: Any = writer.transport
         self._http = h11.Connection(h11.SERVER)
 
-    async def read_head(self) -> bool:
-        """Read a request's `method`, `target` and `headers`. False if the child has sent none."""
+    async def read_head(self) -> None:
+        """Read a request's `method`, `target` and `headers`. Raises `EOFError` if the child has sent none."""
         head = await self._next_event()
         if not isinstance(head, h11.Request):
-            return False
+            raise EOFError
         self.method = head.method.decode()
         self.target = head.target.decode()
         self.headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
-        return True
 
     async def content(self) -> bytes:
         content = bytearray()

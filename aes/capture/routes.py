@@ -25,7 +25,7 @@ from aes.capture.current import TapeContext, use_tape
 from aes.capture.guard import placeholders_for
 from aes.capture.http import HttpCall
 from aes.capture.tape import Tape
-from aes.core.exchange import Channel, agent_requests
+from aes.core.exchange import agent_requests
 from aes.core.files import own_folder
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.text import Variables, digest
@@ -52,10 +52,6 @@ BUNDLE_VARIABLES = (
 """Each names a file of the authorities that some kind of program trusts."""
 _SECONDS_TO_EXIT = 10.0
 """For a process that has called a model, once the agent has answered."""
-_NO_MODEL_CALL = (
-    "The agent started a process, and aes saw no model call. If that process calls a model, it ignores the base URLs "
-    "and HTTPS_PROXY, so that call is not recorded and no check sees it."
-)
 _SHARED = unseen_model_call(
     "a process that another trial started took input from this one, and called a model", "Start one in each trial"
 )
@@ -74,6 +70,7 @@ class Route:
     pid: int | None = None
     """Whoever starts the process sets this, unless it ends the process itself."""
     is_for_container: bool = False
+    is_for_jobs: bool = False
     called_a_model: bool = False
     awaited: list[HttpCall] = field(default_factory=list)
     """Unfinished replies of which the process has all that was recorded, and on which it has not hung up."""
@@ -160,33 +157,25 @@ def _outlives(how: str) -> Problem:
     return Problem(ProblemKind.HARNESS, message)
 
 
-class TrialRoutes:
-    """The routes of one trial. This is the tape's `Children`."""
-
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-        self.routes: list[Route] = []
-        self.for_jobs: dict[Channel, Route] = {}
-
-    async def finish(self) -> None:
-        """Wait a while for the processes that have called a model, and close every route."""
-        tape = self._tape
-        limit = time.monotonic() + _SECONDS_TO_EXIT
-        try:
-            while self._awaits_an_exit() and time.monotonic() < limit:
-                await asyncio.sleep(0.05)
-        finally:
-            closed = tape.closed_tape()
-            for route in self.routes:
-                route.close(closed)
-        saw_a_model = any(map(providers.is_model_call, agent_requests(tape.exchanges)))
-        is_agents = any(route.context.is_agents for route in self.routes)
-        if is_agents and not (saw_a_model or tape.is_stale or tape.answers_only):
-            tape.warn(_NO_MODEL_CALL)
-
-    def _awaits_an_exit(self) -> bool:
-        is_cut_short = self._tape.closed or self._tape.is_stale
-        return not is_cut_short and any(route.called_a_model and route.is_running for route in self.routes)
+async def close_routes(tape: Tape) -> None:
+    """Wait a while for a trial's processes that have called a model, and close every route."""
+    limit = time.monotonic() + _SECONDS_TO_EXIT
+    try:
+        while not (tape.closed or tape.is_stale) and time.monotonic() < limit:
+            if not any(route.called_a_model and route.is_running for route in tape.routes):
+                break
+            await asyncio.sleep(0.05)
+    finally:
+        closed = tape.closed_tape()
+        for route in tape.routes:
+            route.close(closed)
+    saw_a_model = any(map(providers.is_model_call, agent_requests(tape.exchanges)))
+    is_agents = any(route.context.is_agents for route in tape.routes)
+    if is_agents and not (saw_a_model or tape.is_stale or tape.answers_only):
+        tape.warn(
+            "The agent started a process, and aes saw no model call. If that process calls a model, it ignores the "
+            "base URLs and HTTPS_PROXY, so that call is not recorded and no check sees it."
+        )
 
 
 def node_options(given: Variables, hook: str) -> str:

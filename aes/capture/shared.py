@@ -143,17 +143,14 @@ class SharedCalls:
         self._is_damaged = False
 
 
-def _is_same_call(old: Exchange, new: Exchange) -> bool:
-    return is_identical(old.request, new.request) and have_same_marks(old, new)
-
-
 def _extended(saved: Recording, exchanges: Iterable[Exchange], credentials: Iterable[str]) -> Recording:
     """Return the recording with these calls. Each replaces an identical request, or goes at the end."""
     kept = list(saved.takes[0].exchanges)
     for new in exchanges:
         if new.reply.ending is Ending.CANCELLED or is_undecoded(new.reply):
             continue
-        same = next((at for at, old in enumerate(kept) if _is_same_call(old, new)), None)
+        identical = (at for at, old in enumerate(kept) if is_identical(old.request, new.request))
+        same = next((at for at in identical if have_same_marks(kept[at], new)), None)
         new = replace(new, wait=0.0)  # A call keeps its first times, which a later timeout need not fit.
         if same is None:
             kept.append(new)

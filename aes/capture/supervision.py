@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from aes import providers
 from aes.capture import guard
 from aes.capture.current import TAPE_CONTEXT, TapeContext
+from aes.capture.http import is_local
 from aes.capture.kernel import table
 from aes.capture.kernel.owners import OWNERS, call_for_current_tape, counted, owner_for
 from aes.capture.kernel.table import IN_DOUBT, LIVE, REPLAYING, REPORTS, UNGUARDED, UNKNOWN
@@ -221,5 +222,5 @@ def _model_ports(settings: Settings) -> Iterator[Any]:
     for url in filter(None, (*map(os.environ.get, names), *(model.base_url for model in settings.models.values()))):
         with contextlib.suppress(ValueError):
             parts = urlsplit(url if "//" in url else f"//{url}")
-            if guard.is_local(parts.hostname or ""):
+            if is_local(parts.hostname or ""):
                 yield parts.port

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from threading import RLock
-from typing import Final, Protocol, TypeVar, cast
+from typing import Any, Final
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.patches import FAILURES
-from aes.capture.policy import Action, Live, Refuse, Replay, ReuseTools, Search, Send, Serve, ServeNearest, TapePolicy
-from aes.capture.soundness import CallTimes, Period
+from aes.capture.policy import Live, Refuse, Replay, ReuseTools, Send, Serve, ServeNearest, TapePolicy
+from aes.capture.soundness import Period, unanswered
 from aes.core.errors import Abort, Miss
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.core.imports import own
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import Drift, Key
 from aes.core.threads import may_go_on
@@ -38,17 +39,6 @@ _MISS_OF = {
     Channel.SIMULATOR: ProblemKind.SIMULATOR_MISS,
     Channel.JUDGE: ProblemKind.JUDGE_MISS,
 }
-_LATE = "a thread or task of this case made {} after the case had ended"
-
-
-class Children(Protocol):
-    """The processes that a trial has started."""
-
-    async def finish(self) -> None:
-        """Wait for those that should end with the trial, report those that do not, and refuse their later calls."""
-
-
-C = TypeVar("C", bound=Children)
 
 
 class TrialLog(Struct, frozen=True, kw_only=True):
@@ -87,7 +77,7 @@ class TrialLog(Struct, frozen=True, kw_only=True):
 
     def take(self) -> Take:
         """The calls as a recording holds them, redacted. What came of the trial is left for the caller to add."""
-        exchanges = _redacted(self.exchanges, self.rules, self.redactor)
+        exchanges = self.redactor.exchanges(self.exchanges)
         old = self.recorded
         if self.is_replay:  # Only the judges' calls are new. The agent's stay as they were recorded.
             kept = (exchange for exchange in old.exchanges if exchange.channel is not Channel.JUDGE)
@@ -164,7 +154,10 @@ class Tape:
         self._blind_spots: list[BlindSpot] = []
         self._stop_at = math.inf
         self._side_tapes: list[Tape] = []
-        self._children: Children | None = None
+        self._trial: Tape | None = None
+        """For a side tape, the trial's own."""
+        self.routes: Final[list[Any]] = []
+        """A `routes.Route` for each process that the trial has started. The proxy adds them."""
 
     def replays(self, channel: Channel) -> bool:
         return channel not in self.policy.live_channels
@@ -261,7 +254,7 @@ class Tape:
         self._in_flight.append(abandon)
 
     def call_ended(self, abandon: Callable[[], None], exchange: Exchange) -> None:
-        self._periods[id(exchange)] = Period(self._periods[id(exchange)].start, time.monotonic())
+        self._periods[id(exchange)].end = time.monotonic()
         self._in_flight.remove(abandon)
 
     def is_under_way(self, exchange: Exchange) -> bool:
@@ -304,6 +297,9 @@ class Tape:
                 self.is_stale = True
                 self._stop_at = time.monotonic() + SECONDS_AFTER_A_MISS
         self.policy.on_problem(problem)
+        is_refusal = kind is ProblemKind.MISS and (self.policy.changes_model or self.policy.reuses_tools)
+        if self._trial and (is_refusal or kind in (ProblemKind.HARNESS, ProblemKind.CRASH)):
+            self._trial.report(problem)
         if self.policy.changes_model and {Hidden.MODEL_CALLS, Hidden.TOOL_CALLS} <= set(problem.hides):
             self.refuse(Channel.AGENT, Drift(f"{problem.message}, and aes cannot change its model. {problem.remedy}"))
 
@@ -322,10 +318,9 @@ class Tape:
     def report_late(self, call: str) -> None:
         """Report a call made after the trial ended as a problem of its case."""
         if self._key and not self.is_stale:  # A stale trial was cut short, so its threads are bound to be late.
-            message = _LATE.format(self.redactor.text(call))
+            message = f"a thread or task of this case made {self.redactor.text(call)} after the case had ended"
             remedy = "Wait for it before answering. If it is a server or a worker, start one in each trial"
-            problem = Problem(ProblemKind.LATE_CALL, message, remedy)
-            self.group.late_calls.setdefault(self._key, problem)
+            self.group.late_calls.setdefault(self._key, Problem(ProblemKind.LATE_CALL, message, remedy))
 
     def refuse_late(self, call: str) -> BaseException:
         """Report a late call, and return what to raise."""
@@ -348,20 +343,14 @@ class Tape:
 
     # Processes and side tapes
 
-    def children(self, make: Callable[["Tape"], C]) -> C:
-        """Return the trial's one record of its processes, which is made when the first starts."""
-        with self._lock:
-            self._children = self._children or make(self)
-            return cast(C, self._children)
-
     @property
     def has_children(self) -> bool:
-        return self._children is not None
+        return bool(self.routes)
 
     async def finish_children(self) -> None:
         for tape in (*self._side_tapes, self):
-            if tape._children:
-                await tape._children.finish()
+            if tape.routes:
+                await own("aes.capture.routes:close_routes")(tape)
 
     def closed_tape(self) -> "Tape":
         """Return an empty tape that refuses and reports late calls as this one would, so that this can be freed."""
@@ -377,7 +366,8 @@ class Tape:
         inner = self.policy if self.policy.changes_model and channel is Channel.AGENT else Live()
         if self.policy.reuses_tools and channel is Channel.AGENT:
             inner = ReuseTools(inner, ())  # No take holds these calls, so no tool may run.
-        side = Tape(self.rules, _Aside(inner, self), key=self._key, group=self.group)
+        side = Tape(self.rules, inner, key=self._key, group=self.group)
+        side._trial = self
         side._periods = self._periods
         self._side_tapes.append(side)
         return side
@@ -391,11 +381,11 @@ class Tape:
     def unanswered(self, exchanges: Sequence[Exchange]) -> list[tuple[Exchange, Problem]]:
         """Return those of these calls that got no answer, and that no other call makes up for."""
         calls = {id(exchange): exchange for exchange in (*self.exchanges, *self._paid)}
-        return CallTimes(list(calls.values()), self._periods).unanswered(exchanges, self.rules)
+        return unanswered(exchanges, list(calls.values()), self._periods, self.rules)
 
     def redacted(self) -> tuple[Exchange, ...]:
         """Return the exchanges so far, as they may be stored."""
-        return _redacted(list(self.exchanges), self.rules, self.redactor)
+        return self.redactor.exchanges(list(self.exchanges))
 
     def stop(self) -> None:
         """From now on, refuse every call as a late one. Learn the secrets that the calls so far hold."""
@@ -445,44 +435,23 @@ class Tape:
         )
 
 
-class _Aside(TapePolicy):
-    """The policy of a side tape. It passes on to the trial's own tape the problems that spoil the trial."""
-
-    def __init__(self, inner: TapePolicy, trial: Tape) -> None:
-        super().__init__(inner.take)
-        self.changes_model = inner.changes_model
-        self.reuses_tools = inner.reuses_tools
-        self._inner = inner
-        self._trial = trial
-
-    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
-        return self._inner.decide(channel, request, search)
-
-    def on_problem(self, problem: Problem) -> None:
-        if problem.kind in (ProblemKind.HARNESS, ProblemKind.CRASH) or (
-            problem.kind is ProblemKind.MISS and (self.changes_model or self.reuses_tools)
-        ):
-            self._trial.report(problem)
-
-
-class TapeGroup:
+class TapeGroup(Struct, eq=False):
     """The tapes of one session: the shared one, and those of the trials that are running."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        self.shared: Tape | None = None
-        self.running: set[Tape] = set()
-        self.late_calls: dict[Key, Problem] = {}
-        """For each case that made a call after it had ended, the first such call."""
-        self.inherited: list[Problem] = []
-        """The shared tape's problems that count against every later trial too."""
-        self.unfinished: set[object] = set()
-        """The running threads and pool jobs of trials."""
-        self.first_calls: list[Exchange] = []
-        """The first live calls of trials that a process may make only once."""
-        self._checked = 0
-        self._suspects: list[Exchange] = []
-        """The shared calls that went out and are not known to have been answered."""
+    rules: Rules
+    shared: Tape | None = None
+    running: set[Tape] = set()
+    late_calls: dict[Key, Problem] = {}
+    """For each case that made a call after it had ended, the first such call."""
+    inherited: list[Problem] = []
+    """The shared tape's problems that count against every later trial too."""
+    unfinished: set[object] = set()
+    """The running threads and pool jobs of trials."""
+    first_calls: list[Exchange] = []
+    """The first live calls of trials that a process may make only once."""
+    _checked: int = 0
+    _suspects: list[Exchange] = []
+    """The shared calls that went out and are not known to have been answered."""
 
     def open_tape(self, policy: TapePolicy, salt: str = "", key: Key | None = None) -> Tape:
         """Return a trial's tape. Until it is closed, what goes wrong on the shared tape counts against it."""
@@ -511,7 +480,7 @@ class TapeGroup:
         new = shared._paid[self._checked :]
         self._checked += len(new)
         calls = [exchange for exchange in (*self._suspects, *new) if exchange.request.kind is Kind.HTTP]
-        under_way = [exchange for exchange in calls if shared.is_under_way(exchange)]
+        under_way = list(filter(shared.is_under_way, calls))
         failures = shared.unanswered([exchange for exchange in calls if not shared.is_under_way(exchange)])
         self._suspects = [*(exchange for exchange, _ in failures), *under_way]
         if not failures:
@@ -529,8 +498,3 @@ def _without_waiting(reply: Reply, *, is_retried: bool) -> Reply:
     if told and not is_retried:
         return reply
     return replace(reply, headers=reply.headers | dict.fromkeys(told, "0") | {"retry-after-ms": "1"})
-
-
-def _redacted(exchanges: Sequence[Exchange], rules: Rules, redactor: Redactor) -> tuple[Exchange, ...]:
-    rules.secrets.read_environment()
-    return redactor.exchanges(exchanges)

@@ -117,15 +117,12 @@ class ToolFiles:
                 self._last_effects[path] = (number, self._entry(path))
 
     def _walk(self) -> Iterator[tuple[str, _Entry]]:
-        folders = [""]
-        while folders:
-            prefix = folders.pop()
-            with contextlib.suppress(OSError):  # Another call may be deleting it.
-                for name in os.listdir(os.path.join(self._root, prefix)):
-                    if name != _IGNORED and (entry := self._entry(prefix + name)):
-                        yield prefix + name, entry
-                        if entry.kind == "folder":
-                            folders.append(f"{prefix}{name}/")
+        for parent, folders, files in os.walk(self._root):
+            folders[:] = [name for name in folders if name != _IGNORED]
+            inside = Path(parent).relative_to(self._root)
+            for path in (inside.joinpath(name).as_posix() for name in (*folders, *files)):
+                if entry := self._entry(path):
+                    yield path, entry
 
     def _entry(self, path: str) -> _Entry | None:
         """Return what is at a path. None for nothing, and for a socket, a pipe or a device."""

@@ -17,7 +17,7 @@ from collections.abc import AsyncIterator, Awaitable, Generator, Iterator, Mappi
 from contextvars import ContextVar
 from typing import Any
 
-from msgspec import ValidationError, convert, to_builtins
+from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
 from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
@@ -27,7 +27,7 @@ from aes.capture.offered_tools import WATCH, ToolWatch, refuse_if_given_elsewher
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.capture.tool_code import helpers, is_users, own_code, tool_name
-from aes.capture.tool_files import FILES, RunningCall, TemporaryFiles
+from aes.capture.tool_files import FILES, TemporaryFiles
 from aes.core import values
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Kind, Reply, Request
@@ -38,6 +38,7 @@ from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
 from aes.core.text import JsonObject, digest, without
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, ToolRun
+from aes.recording.file import DAMAGE
 from aes.recording.lookup import Rules
 
 _BY_OBJECT = "by_object"
@@ -123,8 +124,11 @@ def begin_unasked_call(watch: ToolWatch, function: Any, args: Args, kwargs: ByNa
     return call
 
 
-class WatchedCall:
-    """One call of a watched tool. It always runs, and `listed` is what the transcript shows of it."""
+class WatchedCall(contextlib.AbstractContextManager["WatchedCall"]):
+    """One call of a watched tool. It always runs, and `listed` is what the transcript shows of it.
+
+    As a context manager, it notes the error that its block raises.
+    """
 
     is_recorded = False
 
@@ -138,21 +142,21 @@ class WatchedCall:
         self.listed = ToolRun(ToolCall(name, shown, watched=True, unasked=unasked))
 
     def run(self, live: Function) -> Any:
-        with self:
+        with self, assigned({_INNERMOST: (self.listed.call.name, self._function)}):
             return self._keep(live())
 
     async def run_async(self, live: Function) -> Any:
-        with self:
+        with self, assigned({_INNERMOST: (self.listed.call.name, self._function)}):
             return self._keep(await live())
 
     def iterate(self, live: Function) -> Generator[Any, Any, Any]:
         """Run a generator. Its caller runs between the items, so it does not count as the innermost tool."""
-        with self._noting_errors():
+        with self:
             return (yield from self.run(live))
 
     async def stream(self, live: Function) -> AsyncIterator[Any]:
         """As `iterate`, for an async generator. Given results are a plain iterator."""
-        with self._noting_errors():
+        with self:
             items = self.run(live)
             for item in items if self.is_recorded else ():
                 yield item
@@ -160,19 +164,7 @@ class WatchedCall:
                 async for item in items:
                     yield item
 
-    @contextlib.contextmanager
-    def _noting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            with self:
-                raise
-
-    def __enter__(self) -> None:
-        self._token = _INNERMOST.set((self.listed.call.name, self._function))
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _INNERMOST.reset(self._token)
         if isinstance(error, Exception):
             self._keep(f"{type(error).__name__}: {error}")
             if not (self._context and self._context.tape.is_stale):  # Otherwise a refused call may be the cause.
@@ -256,8 +248,8 @@ class RecordedCall:
     def run(self, live: Function) -> Any:
         if self._answered:
             return self._replay()
-        watch = self._files.begin() if self._files else None
-        with self._really_running(watch):
+        self._workspace = self._files.begin() if self._files else None
+        with self, unguarded(), self._off_the_tape():
             result = live()
             items = list(itertools.islice(result, values.MOST_PIECES)) if isinstance(result, Iterator) else None
         if items and len(items) == values.MOST_PIECES:
@@ -265,8 +257,8 @@ class RecordedCall:
             self._tape.report(Problem(ProblemKind.UNRECORDABLE, message, "Have it yield only what is needed"))
             return itertools.chain(items, result)
         if items is not None:
-            return iter(self._keep("items", items, watch))
-        return self._keep("result", result, watch)
+            return iter(self._keep("items", items))
+        return self._keep("result", result)
 
     async def run_async(self, live: Function) -> Any:
         await asyncio.sleep(0)
@@ -274,10 +266,10 @@ class RecordedCall:
             if self._exchange.reply.ending is Ending.CANCELLED:
                 await asyncio.Future()  # As when it was recorded, it does not end before the caller gives up.
             return self._replay()
-        watch = await asyncio.to_thread(self._files.begin) if self._files else None
-        with self._really_running(watch):
+        self._workspace = await asyncio.to_thread(self._files.begin) if self._files else None
+        with self, unguarded(), self._off_the_tape():
             result = await live()
-        return self._keep("result", result, watch)
+        return self._keep("result", result)
 
     def note_tool_run(self, run: ToolRun) -> None:
         """Note that another tool, marked or watched, is called inside this one."""
@@ -305,23 +297,18 @@ class RecordedCall:
             self._for_processes = TapeContext(tape, Channel.AGENT)
         return self._for_processes
 
-    def _really_running(self, watch: RunningCall | None) -> contextlib.ExitStack:
-        """Run the tool off the tape. It draws none of the trial's random numbers, since it will not in replay."""
+    def _off_the_tape(self) -> assigned:
+        """Return the tool's own context. It draws none of the trial's random numbers, since it will not in replay."""
+        return assigned({TAPE_CONTEXT: None, SEEDED_RANDOM: None, MARKED_CALL: self, _INNERMOST: self._identity})
 
-        def end(kind: object, error: BaseException | None, traceback: object) -> None:
-            del _running[self]
-            if isinstance(error, Exception):
-                self._keep("raises", error, watch)
-
-        # Not a generator's context manager, which cannot pass on an exception that is a frozen dataclass.
-        stack = contextlib.ExitStack()
+    # Not a generator's context manager, which cannot pass on an exception that is a frozen dataclass.
+    def __enter__(self) -> None:
         _running[self] = self._tape
-        stack.push(end)
-        stack.enter_context(unguarded())
-        stack.enter_context(
-            assigned({TAPE_CONTEXT: None, SEEDED_RANDOM: None, MARKED_CALL: self, _INNERMOST: self._identity})
-        )
-        return stack
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        del _running[self]
+        if isinstance(error, Exception):
+            self._keep("raises", error)
 
     @contextlib.contextmanager
     def _unless_unrecordable(self, what: str) -> Iterator[None]:
@@ -330,15 +317,15 @@ class RecordedCall:
         except (values.Unrecordable, RecursionError) as error:
             self._tape.report(Problem(ProblemKind.UNRECORDABLE, f"{what}: {error}."))
 
-    def _keep(self, outcome: str, value: Any, watch: RunningCall | None) -> Any:
+    def _keep(self, outcome: str, value: Any) -> Any:
         """Put the outcome and the call's effects into the exchange, and return the value."""
         self._exchange.seconds = round(time.monotonic() - self._started, 3)
         files = temporary = None
         with self._unless_unrecordable(f"the files that tool `{self.name}` changes cannot be recorded"):
             temporary = self._temporary.changes()
-            if self._files and watch:
+            if self._files and self._workspace:
                 self._tape.rules.secrets.read_environment()
-                files = self._files.end(watch)
+                files = self._files.end(self._workspace)
         before = self._state_before.items()
         state = {key: held for key, held in _encode_state(self._state).items() if (key, held) not in before}
         effects = {
@@ -364,15 +351,7 @@ class RecordedCall:
             outcome, data = next(iter(kept.items()))
             value = values.decode(data)
             self._repeat_effects(kept)
-        except (
-            values.Unrecordable,
-            OSError,
-            LookupError,
-            ValueError,
-            TypeError,
-            AttributeError,
-            ValidationError,
-        ) as error:
+        except (values.Unrecordable, OSError, *DAMAGE) as error:
             drift = Drift(f"the result of tool `{self.name}` cannot be restored: {error}")
             raise self._tape.refuse(self._context.channel, drift) from None
         if outcome == "raises":
@@ -555,11 +534,7 @@ def _attributes(value: Any, depth: int) -> ByName:
         if values.is_recordable(item):
             state[name] = item
         elif own and depth:
-            inner = [_object_state(part, depth - 1) for part in _members(item) if is_users(type(part))]
-            if inner:
+            members = item.values() if isinstance(item, dict) else listed(item)
+            if inner := [_object_state(part, depth - 1) for part in members if is_users(type(part))]:
                 state[name] = inner
     return state
-
-
-def _members(item: Any) -> list[Any]:
-    return list(item.values() if isinstance(item, dict) else listed(item))

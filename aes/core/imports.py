@@ -25,6 +25,12 @@ def is_library(file: str) -> bool:
     return is_installed or file.startswith((_AES_FOLDER, _STANDARD_LIBRARY))
 
 
+def module_variables(first: int = 0) -> list[dict[str, Any]]:
+    """Return the variables of each imported module, from the one at this place. A lazy module is not made to load."""
+    modules = list(sys.modules.values())[first:]
+    return [object.__getattribute__(each, "__dict__") for each in modules if issubclass(type(each), ModuleType)]
+
+
 def load_module(name: str, root: Path) -> ModuleType:
     """Import a module by name or path. What the module itself raises passes through."""
     if str(root) not in sys.path:

@@ -8,7 +8,6 @@ import difflib
 import functools
 import json
 import re
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -22,6 +21,7 @@ from aes import providers
 from aes.core.case import Case
 from aes.core.exchange import Channel, Kind, Request
 from aes.core.fields import Location
+from aes.core.imports import module_variables, project_line
 from aes.core.jsonpath import path_text
 from aes.core.result import Drift, Key
 from aes.core.text import as_text, clip, common_start, count
@@ -256,8 +256,7 @@ def changed_lines(old: Any, new: Any) -> tuple[str, ...]:
 
 
 def _line_changes(old: Any, new: Any, matcher: Matcher | None = None) -> Iterator[_LineChange]:
-    before = _lines(old)
-    after = _lines(new)
+    before, after = map(_lines, (old, new))
     for _, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
         for was, now in _paired(before[old_start:old_end], after[new_start:new_end]):
             if was != now and not (matcher and was and now and matcher.same_text(was, now)):
@@ -374,7 +373,7 @@ def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
 
 
 def _own_service(miss: NearMiss) -> str:
-    """The local host at which two requests go to different ports, if they do."""
+    """The local host at which two requests go to different ports, as those to a trial's container or daemon do."""
     was, now = (_LOCAL_HOST.fullmatch(host_of(side.request)) for side in (miss.old, miss.new))
     return now[1] if was and now and was[0] != now[0] and not miss.new.request.api else ""
 
@@ -553,11 +552,9 @@ def _literal(text: str) -> str:
 def _reference_to(tool: str, root: Path) -> str:
     """`module:name` for the project's function or tool object of that name. Empty unless there is just one."""
     found = {}
-    for module_name, module in list(sys.modules.items()):
-        names = getattr(module, "__dict__", {})
-        file = str(names.get("__file__"))
-        if tool in names and file.startswith(str(root)) and "site-packages" not in file:
-            found[id(names[tool])] = f"{module_name}:{tool}"
+    for variables in module_variables():
+        if tool in variables and project_line(str(variables.get("__file__")), 0, root):
+            found[id(variables[tool])] = f"{variables['__name__']}:{tool}"
     return found.popitem()[1] if len(found) == 1 else ""
 
 

@@ -16,7 +16,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from msgspec import convert
+from msgspec import ValidationError, convert
 
 from aes.core.errors import AesError, InvalidInput
 from aes.core.exchange import Exchange, lay_out
@@ -30,7 +30,7 @@ from aes.redaction.redactor import LONG_DIGESTS
 
 FORMAT = 3
 SHARED_FILE = "shared.json"
-DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+DAMAGE = (ValidationError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What is raised for data that is no recording."""
 
 _PLAIN_ID = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?")

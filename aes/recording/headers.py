@@ -14,12 +14,9 @@ value. It holds a mark for each, which says what a replay must send:
 
 import contextlib
 import functools
-import itertools
 import os
 import re
 import socket
-import sys
-import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -29,6 +26,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.core.exchange import Exchange, Kind, Request
+from aes.core.imports import is_library, module_variables
 from aes.core.text import Variables, digest
 from aes.recording.match import spells_the_time
 from aes.redaction.secrets import Secrets, is_opaque, is_secret_name
@@ -310,7 +308,5 @@ def _files_under(root: Path, recordings: Path) -> Iterator[str]:
 
 def _own_modules() -> Iterable[str]:
     """Return the files of the imported modules that are not installed libraries, as some may be outside the root."""
-    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep)
-    files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values())}
-    own = (file for file in files if not file.startswith(libraries) and not any(map(file.count, _NOT_SOURCE)))
-    return itertools.filterfalse(_TEST_FILE.search, own)
+    files = {str(variables.get("__file__")) for variables in module_variables()}
+    return (file for file in files if not (is_library(file) or _TEST_FILE.search(file)))

@@ -10,11 +10,11 @@
 import functools
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from aes.core.text import (
     LONG_LIST,
@@ -59,21 +59,20 @@ _UP_TO_A_STRING = re.compile(rf'(?:[^"]++|{_SHORT_STRING})*+("(?:[^"\\]++|\\.)*+
 # In memory
 
 
-class MessageTable:
+class MessageTable(Struct, eq=False):
     """Deduplicates messages, so that equal JSON is one object. Any item of a list counts as a message.
 
     One object may so stand in many places, even within one value. It must never be changed in place, and
     `copy.deepcopy` does not make that safe: `map_strings` does.
     """
 
-    def __init__(self) -> None:
-        self._texts: dict[str, str] = {}
-        self._by_hash: dict[int, Any] = {}
-        self._by_id: dict[int, Any] = {}
-        self._kept: list[Any] = []
-        """The messages in `_by_id` that are not the table's own, held so that their ids stay theirs."""
-        self._lists: Memo = {}
-        self._memos: dict[Hashable, Memo] = defaultdict(dict)
+    _texts: dict[str, str] = {}
+    _by_hash: dict[int, Any] = {}
+    _by_id: dict[int, Any] = {}
+    _kept: list[Any] = []
+    """The messages in `_by_id` that are not the table's own, held so that their ids stay theirs."""
+    _lists: Memo = {}
+    _memos: dict[Hashable, Memo] = {}
 
     def share(self, value: Any, *, keep: bool = False) -> Any:
         """An equal value, made of the table's own messages and texts.
@@ -89,7 +88,7 @@ class MessageTable:
 
     def map(self, value: Any, change: Callable[[str], str], name: Hashable) -> Any:
         """`map_strings` for a shared value. Each message is changed once for each `name`, which stands for `change`."""
-        return self.share(map_strings(value, change, self._memos[name]), keep=True)
+        return self.share(map_strings(value, change, self._memos.setdefault(name, {})), keep=True)
 
     def _message(self, keep: bool, message: Any) -> Any:
         if id(message) in self._by_id:
@@ -144,16 +143,9 @@ def smallest_difference(earlier: Sequence[Any], new: Any) -> tuple[int, Change] 
 
     Of two that serve equally well, the later one is taken.
     """
-    best = None
-    least = float("inf")
-    for position in reversed(range(len(earlier))):
-        change = difference(earlier[position], new)
-        size = _size(change, least)
-        if size < least:
-            best = (position, change)
-            least = size
-    needed = least + _WORTH_EXTENDING
-    return best if best and _size(new, needed) > needed else None
+    changes = [(position, difference(old, new)) for position, old in enumerate(earlier)]
+    best = min(reversed(changes), key=lambda found: _size(found[1]), default=None)
+    return best if best and _size(best[1]) + _WORTH_EXTENDING < _size(new) else None
 
 
 def difference(old: Any, new: Any) -> Change:
@@ -232,24 +224,14 @@ def _find_tail(old: list[Any], new: list[Any]) -> tuple[int, int]:
     return 0, len(new)
 
 
-def _size(value: Any, enough: float = float("inf")) -> int:
-    """About how many characters the value has as JSON. Counting stops once it is past `enough`."""
-    size = 0
-    pending = [value]
-    while pending and size <= enough:
-        item = pending.pop()
-        size += len(item) + 3 if isinstance(item, str) else 3
-        if isinstance(item, dict):
-            pending += (*item, *item.values())
-        elif isinstance(item, list):
-            pending += item
-    return size
+def _size(value: Any) -> int:
+    return len(_encoded(value))
 
 
 # In a recording: parts
 
 
-class Packer:
+class Packer(Struct):
     """Takes long texts, lists of tools and images out of values, and gathers them in `parts` in order of first use.
 
     A part is named by its digest, so that one which does not change keeps its name and its lines. It is one of these:
@@ -261,9 +243,8 @@ class Packer:
     Data that itself has the shape of a reference, `{"$part": V}`, is written as `{"$part": [V]}`.
     """
 
-    def __init__(self) -> None:
-        self.parts: JsonObject = {}
-        self._texts: dict[str, JsonObject] = {}
+    parts: JsonObject = {}
+    _texts: dict[str, JsonObject] = {}
 
     def pack(self, value: Any, long: int = _LONG) -> Any:
         """The value as plain JSON data, with references in place of its long parts."""
@@ -271,7 +252,7 @@ class Packer:
             return self._texts.get(value) or self._store_text(value)
         if isinstance(value, list | tuple):
             return [self.pack(item, long) for item in value]
-        if isinstance(value, msgspec.Struct):
+        if isinstance(value, Struct):
             value = fields_of(value)
         if not isinstance(value, dict):
             return value

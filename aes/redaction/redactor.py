@@ -181,7 +181,7 @@ class Redactor:
         if secrets is None or request.kind not in (Kind.HTTP, Kind.TOOL):
             return
         if "?" in request.url:
-            self._url(request.url)
+            self.url(request.url)
         if not request.api:
             secrets.read_data(request.body)
             with contextlib.suppress(RecursionError):
@@ -195,6 +195,10 @@ class Redactor:
     def text(self, text: str, *, is_xml: bool = False) -> str:
         return self._across([text], is_xml=is_xml)[0]
 
+    def url(self, url: str) -> str:
+        without_login = _URL_LOGIN.sub("", url, count=1)
+        return self.text(_QUERY_PAIR.sub(self._query_pair, without_login))
+
     def value(self, value: Any, memo: Memo | None = None) -> Any:
         """A redacted copy of a JSON value. A whole number that a pattern matches becomes text."""
         return map_strings(value, self._leaf, memo, also=(int,))
@@ -204,13 +208,13 @@ class Redactor:
 
         Once a new credential is known, all is searched again.
         """
-        url = self._url(request.url) if request.kind is Kind.HTTP else request.url
+        url = self.url(request.url) if request.kind is Kind.HTTP else request.url
         memo = self._memos[self._secrets and len(self._secrets.spellings), *self._paths.items()]
         return replace(request, url=url, body=self.value(request.body, memo))
 
     def reply(self, reply: Reply, request: Request) -> Reply:
         """A redacted copy. A stream may split a secret, so a model's text is searched as its client joins it."""
-        headers = {name: self._url(value) for name, value in reply.headers.items()}
+        headers = {name: self.url(value) for name, value in reply.headers.items()}
         if joined := providers.rewrite_reply(request, reply, self._across, self.value):
             return replace(joined, headers=headers)
         is_xml = "xml" in reply.headers.get("content-type", "")
@@ -230,6 +234,8 @@ class Redactor:
 
     def exchanges(self, exchanges: Sequence[Exchange]) -> tuple[Exchange, ...]:
         """Redacted copies. A credential that any of them shows to be one is hidden in all."""
+        if self._secrets:
+            self._secrets.read_environment()
         for exchange in exchanges:
             self.learn(exchange.request, exchange.reply)
         known = self._secrets and len(self._secrets.spellings)
@@ -291,10 +297,6 @@ class Redactor:
         if type(value) is int and any(pattern.fullmatch(str(value)) for pattern in self.patterns):
             value = str(value)
         return self.text(value) if isinstance(value, str) else value
-
-    def _url(self, url: str) -> str:
-        without_login = _URL_LOGIN.sub("", url, count=1)
-        return self.text(_QUERY_PAIR.sub(self._query_pair, without_login))
 
     def _query_pair(self, pair: re.Match[str]) -> str:
         name = pair[1]

@@ -9,6 +9,8 @@ import string
 from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec import Struct, field
+
 _SHAPES = (
     r"sk-[\w-]{20,}",  # OpenAI, Anthropic and the many services that follow them
     r"(?:[sr]k_(?:live|test|prod)|whsec|gh[opsur]|github_pat|hf|gsk|r8|npm|lsv2_(?:pt|sk)|pcsk|sbp|sb_secret|ntn"
@@ -77,15 +79,14 @@ def long_runs(text: str) -> list[tuple[int, int]]:
     return [run.span() for run in _LONG_RUN.finditer(written.translate(_AS_MASK))]
 
 
-class TextIndex:
+class TextIndex(Struct):
     """A set of texts that only grows. Finding those that another text holds takes no longer as it does.
 
     A long run is sampled at every eighth character, so each text is filed under one piece for each alignment.
     """
 
-    def __init__(self) -> None:
-        self._by_piece: dict[str, list[str]] = defaultdict(list)
-        self._without_a_run: list[str] = []
+    _by_piece: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    _without_a_run: list[str] = []
 
     def add(self, text: str) -> None:
         runs = long_runs(text)

@@ -12,6 +12,8 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
+from msgspec import Struct
+
 from aes.capture.current import Function, TapeContext, current, in_trials
 from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, TeedBody, respond, respond_async, start
 from aes.core.exchange import TIMED_OUT
@@ -48,7 +50,7 @@ def wrap_handle_request(real: Any, httpx: Any) -> Any:
 
     def handle(transport: Any, request: Any) -> Any:
         context = current()
-        if context is None or "upgrade" in request.headers:
+        if context is None:
             return real(transport, request)
         inner = SimpleNamespace(**{real.__name__: functools.partial(real, transport)})
         return getattr(_TapedTransport(httpx, inner, context), real.__name__)(request)
@@ -93,16 +95,15 @@ def _default_ssl_context(create: Function, trust_env: bool, *variables: str | No
     return create(trust_env=trust_env)
 
 
-class _RequestCollector:
+class _RequestCollector(Struct):
     """Frees large requests soon after they are sent.
 
     An httpx response refers to itself, and holds its request. Only the cycle collector frees the two, and it counts
     objects, not bytes: it would let hundreds of copies of a long conversation gather.
     """
 
-    def __init__(self) -> None:
-        self._bytes = 0
-        self._not_before = 0.0
+    _bytes: int = 0
+    _not_before: float = 0.0
 
     def add(self, size: int) -> None:
         self._bytes += size
@@ -116,11 +117,10 @@ class _RequestCollector:
 _COLLECTOR = _RequestCollector()
 
 
-class _TapedTransport:
-    def __init__(self, httpx: Any, real: Any, context: TapeContext) -> None:
-        self._httpx = httpx
-        self._real = real
-        self._context = context
+class _TapedTransport(Struct, eq=False):
+    _httpx: Any
+    _real: Any
+    _context: TapeContext
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)

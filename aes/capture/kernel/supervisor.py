@@ -241,7 +241,8 @@ class _Session:
             return None  # A program may call `connect` again, to learn whether it has finished.
         try:
             server = socket.create_connection((host, port))
-            with socket.create_server((host.removeprefix("::ffff:"), 0), family=_family(host)) as door:
+            family = socket.AF_INET if "." in host else socket.AF_INET6
+            with socket.create_server((host.removeprefix("::ffff:"), 0), family=family) as door:
                 result = client.connect_ex((host, door.getsockname()[1]))
                 if result in (0, errno.EINPROGRESS):
                     door.settimeout(_SECONDS_TO_ANSWER)
@@ -249,10 +250,6 @@ class _Session:
         except OSError as error:
             return -(error.errno or errno.ETIMEDOUT)
         return -result
-
-
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET if "." in host else socket.AF_INET6
 
 
 def _has_own_network(thread: int) -> bool:
