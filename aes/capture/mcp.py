@@ -25,8 +25,10 @@ from aes.capture.current import Function, TapeContext, current, use_tape
 from aes.capture.http import allows_url, check_is_remote
 from aes.capture.offered_tools import MCP_TOOLS, WATCH, refuse_if_given_elsewhere
 from aes.capture.tape import Tape
+from aes.capture.tool_code import imports_of
 from aes.core.exchange import AFTER_CALLS, Channel, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem, ProblemKind
+from aes.core.result import Drift
 from aes.core.text import JsonObject, as_text, digest, without
 from aes.core.transcript import ToolCall, ToolRun
 from aes.providers.api import as_object
@@ -80,20 +82,22 @@ def _is_allowed(tape: Tape, server: Any) -> bool:
     return allows_url(tape.rules, server) if isinstance(server, str) else tape.rules.allows("stdio", None)
 
 
-def _describe(tape: Tape, server: Any) -> JsonObject:
-    """Return a name for the server that is the same on any machine, and the digest of its script in the project."""
-    if isinstance(server, str):
-        return {"server": tape.redactor.url(server), "code": ""}
-    root = tape.rules.settings.root
-    folder = Path(server.cwd or ".")
+def _scripts_of(server: Any, root: Path) -> list[Path]:
+    """Return the files of the project that a local server's command names."""
     words = [server.command, *server.args]
     names = [word for word in words if word.endswith(_SOURCES)]
     if "-m" in words[:-1]:
         module = words[words.index("-m") + 1].replace(".", "/")
         names += [f"{module}.py", f"{module}/__main__.py"]
-    paths = [(folder / name).resolve() for name in names]
-    files = [path for path in paths if path.is_file() and path.is_relative_to(root)]
-    code = "".join(path.read_text(encoding="utf-8", errors="replace") for path in files)
+    paths = [Path(server.cwd or ".", name).resolve() for name in names]
+    return [path for path in paths if path.is_file() and path.is_relative_to(root)]
+
+
+def _describe(tape: Tape, server: Any, scripts: list[Path]) -> JsonObject:
+    """Return a name for the server that is the same on any machine, and the digest of its scripts."""
+    if isinstance(server, str):
+        return {"server": tape.redactor.url(server), "code": ""}
+    code = "".join(path.read_text(encoding="utf-8", errors="replace") for path in scripts)
     stem = Path(server.command).stem
     program = "python" if stem.startswith("python") else stem
     return {"server": tape.redactor.text(" ".join([program, *server.args])), "code": code and digest(code)}
@@ -124,7 +128,8 @@ class _TapedStreams:
 
         self.outgoing: Any = None
         self._to_client, self.incoming = anyio.create_memory_object_stream[Any](math.inf)
-        self._server = _describe(tape, server)
+        self._scripts = [] if isinstance(server, str) else _scripts_of(server, tape.rules.settings.root)
+        self._server = _describe(tape, server, self._scripts)
         self._sent = _sent_to(server, options)
         self._pending: dict[Any, _Pending] = {}
 
@@ -150,6 +155,7 @@ class _TapedStreams:
             if given := _given_reply(context, request):
                 self._to_client.send_nowait(_as_item(type(item), {"id": message["id"], "result": given}))
                 return
+            self._check_imports(context)
             played = [owner.tape.play(owner.channel, each, self._sent) for owner, each in _places(context, request)]
             exchange, answered = played[0]
             if answered:
@@ -173,6 +179,16 @@ class _TapedStreams:
                 if not isinstance(item, Exception):
                     self._record(_as_json(item))
                 self._to_client.send_nowait(item)
+
+    def _check_imports(self, context: TapeContext) -> None:
+        """Note the modules that the server imports. Raises `Miss` or `Abort` where it is replayed, and one changed."""
+        tape = context.tape
+        for script in self._scripts:
+            for file, now in imports_of(script, tape.rules.settings.root).items():
+                name = f"code of {file}"
+                if context.serves_tools and tape.choice(name, now) != now:
+                    raise tape.refuse(context.channel, Drift(f"an MCP server's code changed in {file}"))
+                tape.record_choice(name, now)
 
     def _request(self, method: str, params: JsonObject) -> Request:
         params = {} if method in _HANDSHAKES else dict(params)

@@ -237,9 +237,30 @@ def _assigned(targets: Iterable[ast.expr]) -> Iterator[str]:
                 yield from _assigned(parts)
 
 
-def _imported(name: str, importer: str, level: int, root: Path) -> _Found | None:
-    """Return the project's module that an import names."""
-    folders = Path(importer).parents[level - 1 : level] if level else map(Path, sys.path)
+@functools.cache
+def imports_of(script: Path, root: Path) -> dict[str, str]:
+    """Return a digest of each of the project's modules that a script imports, directly or not, by its path."""
+    modules = list(filter(None, [_module(str(script), root)]))
+    for module in modules:
+        for name, level in _import_names(module.node):
+            found = _imported(name, module.file, level, root, script.parent)
+            if found and found not in modules:
+                modules.append(found)
+    return {Path(each.file).relative_to(root).as_posix(): digest(repr(_outline(each.node, {}))) for each in modules[1:]}
+
+
+def _import_names(tree: ast.AST) -> Iterator[tuple[str, int]]:
+    """Yield the name and the level of all that may be a module in an import, and of the packages above it."""
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            package = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            parts = ".".join([*package, alias.name]).split(".")
+            yield from ((".".join(parts[: end + 1]), getattr(node, "level", 0)) for end in range(len(parts)))
+
+
+def _imported(name: str, importer: str, level: int, root: Path, *first: Path) -> _Found | None:
+    """Return the project's module that an import names. The `first` folders come before those of `sys.path`."""
+    folders = Path(importer).parents[level - 1 : level] if level else (*first, *map(Path, sys.path))
     paths = (folder.joinpath(*name.split(".")) for folder in folders)
     files = (file for path in paths for file in (f"{path}.py", str(path / "__init__.py")))
     return next(filter(None, (_module(file, root) for file in files)), None)

@@ -30,7 +30,7 @@ from msgspec import Struct, field
 from aes.core.text import JsonObject, walk
 from aes.core.values import Unrecordable
 from aes.core.workspace import within
-from aes.redaction.redactor import HIDDEN, Redactor
+from aes.redaction.redactor import HIDDEN, Redactor, unpacked
 
 LIMIT = 5 * 2**20
 """The most bytes in all the files that one call makes or changes."""
@@ -167,26 +167,10 @@ class ToolFiles:
             case _Entry(kind="folder"):
                 change |= {"folder": True, "mode": f"{entry.mode:o}"}
             case _:
-                change |= {"mode": f"{entry.mode:o}"} | self._content(path)
+                change |= {"mode": f"{entry.mode:o}"} | _content(self._root / path, path, self._redactor)
         if call is self._alone and (was := self._describe(path, call.before.get(path))):
             change["was"] = was
         return change
-
-    def _content(self, path: str) -> JsonObject:
-        content = (self._root / path).read_bytes()
-        if (text := _as_text(content)) is not None:
-            return {"text": text}
-        stored = content.decode("latin-1")
-        has_other_letters = self._times_hidden(content.decode(errors="replace")) > self._times_hidden(stored)
-        if has_other_letters or any(map(self._times_hidden, _texts_inside(content))):
-            raise Unrecordable(
-                f'"{path}" holds a secret, or text that `redact` matches, in a form in which it cannot be hidden. '
-                "Keep that out of the workspace"
-            )
-        return {"bytes": stored}
-
-    def _times_hidden(self, text: str) -> int:
-        return len(HIDDEN.findall(self._redactor.text(text))) - len(HIDDEN.findall(text))
 
     def _describe(self, path: str, entry: _Entry | None) -> str:
         """Describe what a call found at a path. Empty for git's files and binary ones, which differ on every run."""
@@ -241,8 +225,31 @@ def _make(place: Path, change: JsonObject) -> None:
     else:
         if place.exists():
             place.chmod(stat.S_IRUSR | stat.S_IWUSR)
-        place.write_bytes(change["text"].encode() if "text" in change else change["bytes"].encode("latin-1", "replace"))
+        place.write_bytes(_bytes_of(change))
         place.chmod(int(change["mode"], 8) & 0o777)
+
+
+def _content(place: Path, name: str, redactor: Redactor) -> JsonObject:
+    """Return a file's `text` or `bytes`. Raises `Unrecordable` if it holds what redaction would not find in those."""
+
+    def times_hidden(text: str) -> int:
+        return len(HIDDEN.findall(redactor.text(text))) - len(HIDDEN.findall(text))
+
+    content = place.read_bytes()
+    if (text := _as_text(content)) is not None:
+        return {"text": text}
+    stored = content.decode("latin-1")
+    has_other_letters = times_hidden(content.decode(errors="replace")) > times_hidden(stored)
+    if has_other_letters or any(map(times_hidden, _texts_inside(content))):
+        raise Unrecordable(
+            f'"{name}" holds a secret, or text that `redact` matches, in a form in which it cannot be hidden. '
+            "Keep that out of the files that a marked tool writes"
+        )
+    return {"bytes": stored}
+
+
+def _bytes_of(change: JsonObject) -> bytes:
+    return bytes(change["text"].encode() if "text" in change else change["bytes"].encode("latin-1", "replace"))
 
 
 def _digest(content: bytes) -> str:
@@ -257,11 +264,12 @@ def _as_text(content: bytes) -> str | None:
 
 
 def _texts_inside(content: bytes) -> Iterator[str]:
-    """Yield a binary file's texts in forms that a search of its bytes would miss: UTF-16, zlib, gzip and zip."""
+    """Yield a binary file's texts in forms that a search of its bytes would miss: UTF-16, compressed or zipped."""
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         yield content.decode("utf-16", "replace")
-    with contextlib.suppress(zlib.error):
-        yield zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(content, 10 * LIMIT).decode(errors="replace")
+    yield unpacked(content).decode(errors="replace")
+    with contextlib.suppress(zlib.error):  # As git stores an object.
+        yield zlib.decompressobj().decompress(content, 10 * LIMIT).decode(errors="replace")
     with contextlib.suppress(Exception), zipfile.ZipFile(io.BytesIO(content)) as archive:
         room = 10 * LIMIT
         for name in archive.namelist():
@@ -279,6 +287,7 @@ class TemporaryFiles:
 
     def __init__(self, arguments: Any, redactor: Redactor) -> None:
         folder = os.path.join(tempfile.gettempdir(), "")
+        self._redactor = redactor
         self._paths: list[Path] = []
         for text in (text for _, text in walk(arguments) if isinstance(text, str) and folder in text):
             for path, stem in re.findall(rf"(({re.escape(folder)}[\w-]+)[\w./\\-]*)", text):
@@ -295,20 +304,20 @@ class TemporaryFiles:
         named = [content for path, content in self._before.items() if path in self._paths and b"\0" not in content]
         return [content.decode(errors="replace") for content in named]
 
-    def changes(self) -> list[list[str]]:
-        """Return the path and the bytes of each file that has been written since. Raises `Unrecordable`."""
+    def changes(self) -> list[JsonObject]:
+        """Return the `path`, and the `text` or `bytes`, of each file written since. Raises `Unrecordable`."""
         changed = {path: content for path, content in self._read().items() if content != self._before.get(path)}
         if sum(map(len, changed.values())) > LIMIT:
             raise Unrecordable(f"they are larger than the limit of {LIMIT // 2**20} MB")
-        return [[str(path), content.decode("latin-1")] for path, content in changed.items()]
+        return [{"path": str(path)} | _content(path, path.name, self._redactor) for path in changed]
 
-    def apply(self, changes: Iterable[list[str]]) -> None:
-        for name, content in changes:
-            path = Path(os.path.normpath(name))
+    def apply(self, changes: Iterable[JsonObject]) -> None:
+        for change in changes:
+            path = Path(os.path.normpath(change["path"]))
             if not any(map(path.is_relative_to, self._paths)):
-                raise Unrecordable(f"it wrote {name}, which it is not given")
+                raise Unrecordable(f"it wrote {path}, which it is not given")
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content.encode("latin-1"))
+            path.write_bytes(_bytes_of(change))
 
     def _read(self) -> dict[Path, bytes]:
         files = (file for path in self._paths for file in (path, *sorted(path.rglob("*"))))

@@ -322,10 +322,9 @@ class RecordedCall:
         self._exchange.seconds = round(time.monotonic() - self._started, 3)
         files = temporary = None
         with self._unless_unrecordable(f"the files that tool `{self.name}` changes cannot be recorded"):
+            self._tape.rules.secrets.read_environment()
+            files = self._files.end(self._workspace) if self._files and self._workspace else None
             temporary = self._temporary.changes()
-            if self._files and self._workspace:
-                self._tape.rules.secrets.read_environment()
-                files = self._files.end(self._workspace)
         before = self._state_before.items()
         state = {key: held for key, held in _encode_state(self._state).items() if (key, held) not in before}
         effects = {

@@ -10,6 +10,7 @@ import copy
 import functools
 import gzip
 import html
+import importlib
 import io
 import itertools
 import json
@@ -32,7 +33,7 @@ from aes.core.text import Memo, digest, dumps, map_strings, quick_dumps
 from aes.core.verdict import Finding, SafetyEvent
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.providers.events import data_of, rewrite_events
-from aes.redaction.secrets import SHORTEST, Secrets, is_secret_query
+from aes.redaction.secrets import SHORTEST_PASSWORD, Secrets, is_secret_query
 from aes.redaction.shapes import is_ordinary, long_runs
 
 Regex = re.Pattern[str]
@@ -53,14 +54,18 @@ _DIGEST_LENGTH = 3
 """Twelve bits. Of a million guesses at a hidden value, some 240 fit."""
 _BASE64_TEXT = r"(?<![\w+-])(?:[CDI-Za-f][\w+/-]{3}){4}"
 """How base64 begins that holds ASCII text."""
-_BASE64 = re.compile(rf"(?={_BASE64_TEXT}|\b(?:UEsDB|H4sI))(?:[\w+/-]{{60,76}}\r?\n)*[\w+/-]+={{0,2}}", re.ASCII)
-"""Text, a PDF, a zip file or a gzip file in base64, on one line or wrapped."""
+_BASE64 = re.compile(
+    rf"(?={_BASE64_TEXT}|\b(?:UEsDB|H4sI|Qlpo)|[/_]Td6WF)(?:[\w+/-]{{60,76}}\r?\n)*[\w+/-]+={{0,2}}", re.ASCII
+)
+"""Text, a PDF, a zip file or a compressed file in base64, on one line or wrapped."""
 _PDF_STREAM = re.compile(rb"(?s)(?<=stream\n)x.*?(?=endstream)|(?<=stream\r\n)x.*?(?=endstream)")
 _QUERY_PAIR = re.compile(r"(?<=[?&#])([^=&#]+)=([^&#]+)")
 _MOST_NESTED = 4
 _URL_LOGIN = re.compile(r"(?<=://)[^/@]*@")
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _MOST_UNPACKED = 64 * 2**20
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZ": "bz2", b"\xfd7": "lzma"}
+"""By a file's first bytes. Each is imported when it is needed, as some builds of Python lack one."""
 _UTF16_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _JSON_ESCAPE = re.compile(r'\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt]')
 _URL_ESCAPE = re.compile(r"(?i)%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3}")
@@ -312,9 +317,9 @@ class Redactor:
         """Redact a body that is not UTF-8, and what is packed in it. With nothing to hide, it stays byte for byte."""
         inner = functools.partial(self._bytes, depth=depth + 1)
         if depth < _MOST_NESTED:
-            if unpacked := _unpacked(content):
-                hidden = inner(unpacked, is_xml)
-                return content if hidden == unpacked else gzip.compress(hidden, mtime=0)
+            if held := unpacked(content):
+                hidden = inner(held, is_xml)
+                return content if hidden == held else _packed_like(content, hidden)
             if content.startswith(b"PK\x03\x04") and (archive := _rewrite_zip(content, inner)):
                 return archive
             if content.startswith(b"%PDF"):
@@ -337,7 +342,7 @@ class Redactor:
 
     def _to_hide(self, text: str) -> Iterator[_Span]:
         """Each credential, path and match of a pattern, with its placeholder. They may overlap."""
-        if self._secrets and len(text) >= SHORTEST:
+        if self._secrets and len(text) >= SHORTEST_PASSWORD:
             runs = long_runs(text)
             places = self._secrets.search(text, runs)
             for start, end in places:
@@ -467,19 +472,25 @@ def _readable_body(reply: Reply) -> Any:
     """A reply's body as JSON data or as text, however it is stored."""
     if reply.base64:
         content = base64.b64decode(reply.base64)
-        return _decoded(_unpacked(content) or content)[0].removeprefix("\ufeff")
+        return _decoded(unpacked(content) or content)[0].removeprefix("\ufeff")
     if reply.streamed:
         return [data_of(event) for event in reply.text]
     return "".join(reply.text) if reply.text else reply.json
 
 
-def _unpacked(content: bytes) -> bytes:
-    """What a gzip file holds. Empty for anything else, and for one that is damaged or unpacks past the limit."""
-    if content.startswith(b"\x1f\x8b"):
-        with contextlib.suppress(OSError, EOFError, zlib.error), gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
-            unpacked = file.read(_MOST_UNPACKED + 1)
-            return unpacked if len(unpacked) <= _MOST_UNPACKED else b""
-    return b""
+def unpacked(content: bytes) -> bytes:
+    """What a gzip, bzip2 or xz file holds, as far as it can be read and up to a limit. Empty for anything else."""
+    held = bytearray()
+    if library := _COMPRESSIONS.get(content[:2]):
+        with contextlib.suppress(Exception), importlib.import_module(library).open(io.BytesIO(content)) as file:
+            while len(held) < _MOST_UNPACKED and (piece := file.read1(2**20)):
+                held += piece
+    return bytes(held)
+
+
+def _packed_like(original: bytes, content: bytes) -> bytes:
+    library = importlib.import_module(_COMPRESSIONS[original[:2]])
+    return gzip.compress(content, mtime=0) if library is gzip else bytes(library.compress(content))
 
 
 def _decoded(content: bytes) -> tuple[str, str]:

@@ -73,6 +73,8 @@ _BESIDE_A_LABEL = re.compile(
 _DOTENV_LINE = re.compile(r"""(?m)^[ \t]*(?:export +)?(\w+)[ \t]*=[ \t]*("[^"]*"|'[^']*'|(?:(?! #).)*)""")
 SHORTEST = 8
 """To hide a shorter value everywhere would hide ordinary text too."""
+SHORTEST_PASSWORD = 6
+"""For one that is not made of words and numbers, and so is no ordinary text."""
 _LONGEST_LABEL = 48
 _LONGEST_KEY = 8192
 """A longer run of a key's characters is an image or the like."""
@@ -103,7 +105,11 @@ def is_secret_field(name: str, value: str) -> bool:
         return True
     if _PASSWORD_FIELD.fullmatch(name):
         return bool(_LITERAL.fullmatch(value))
-    return bool(_LIKELY_FIELD.fullmatch(name) and is_opaque(value))
+    return bool(_LIKELY_FIELD.fullmatch(name) and (is_opaque(value) or _is_random(value)))
+
+
+def _is_random(value: str) -> bool:
+    return bool(re.fullmatch(r"[\w.~+/=-]{8,}", value, re.ASCII)) and not is_words(value)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -211,6 +217,13 @@ class Secrets:
         for value in filter(looks_secret, set(values) - self._values):
             self._add(value)
 
+    def _add_password(self, value: str, around: str) -> None:
+        """Add even a short value or one word, unless that is also in the text around it, as a user's name may be."""
+        is_own_word = len(value) >= SHORTEST and is_ordinary(value) and value not in around + _DEFAULT_PASSWORDS
+        is_odd = SHORTEST_PASSWORD <= len(value) < SHORTEST and not is_words(value)
+        if value not in self._values and (looks_secret(value) or is_own_word or is_odd):
+            self._add(value)
+
     def _add(self, value: str) -> None:
         spellings = _spellings(value)
         spellings |= {dumps(text)[1:-1] for text in spellings}  # For a text that is searched once it is serialised.
@@ -232,11 +245,9 @@ class Secrets:
         places = []
         for place in passwords(text):
             places.append(place.span(1))
-            # One word is hidden elsewhere too, unless it is also the user's name or the like, as `postgres` is.
             around = text[max(place.start() - _LONGEST_LABEL, 0) : place.start(1)].lower()
-            self.add(place[1], unquote(place[1]))
-            if len(place[1]) >= SHORTEST and is_ordinary(place[1]) and place[1] not in around + _DEFAULT_PASSWORDS:
-                self._add(place[1])
+            self.add(unquote(place[1]))
+            self._add_password(place[1], around)
         for spelling in self._index.found_in(text, runs):
             if value := self.spellings.get(spelling):
                 self.sent(value)
@@ -277,6 +288,8 @@ class Secrets:
         if _is_secret_setting(name, value):
             self.add(value, *_parts(value))
             self._secret_variables[name] = value
+            if _PASSWORD_FIELD.fullmatch(name):
+                self._add_password(value, f"{name.lower()} disabled required optional")
         self.read_data(value)
         for part, held in [*_ASSIGNMENT.findall(value), *_UP_TO_A_SEMICOLON.findall(value)]:
             held = _unquoted(held)

@@ -210,6 +210,28 @@ def test_a_temporary_file_counts_by_its_text_and_gets_what_the_tool_wrote(projec
     assert set(stale(project)) == {"fixed", "tmp", "report"}
 
 
+def test_a_secret_in_a_temporary_file_is_hidden_or_refused(project):
+    project.agent("""
+        import aes, bz2, gzip, os, pathlib, tempfile
+
+        @aes.tool
+        def export(folder, form):
+            pack = {"gzip": gzip.compress, "bz2": bz2.compress, "text": bytes}[form]
+            (folder / "out").write_bytes(pack(f"Zoë {os.environ['SHOP_TOKEN']}".encode()))
+
+        def run(message):
+            with tempfile.TemporaryDirectory() as folder:
+                export(pathlib.Path(folder), message)
+            return "done"
+    """)
+    project.settings("redact = ['Zoë']")
+    project.cases(*({"id": form, "input": form, "expect": {"equals": "done"}} for form in ("gzip", "bz2", "text")))
+    recorded = project.record(env={"SHOP_TOKEN": "tok-4f9a8b7c6d5e4f3a"})
+    assert recorded.statuses == {"gzip": "error", "bz2": "error", "text": "passed"}
+    assert '"out" holds a secret' in recorded.case["reason"]
+    assert "Zo" not in project.read("recordings/suite/text.json")
+
+
 def test_rows_of_sqlite_and_exceptions_that_are_dataclasses_come_back(project):
     project.agent("""
         import aes, contextlib, dataclasses, sqlite3

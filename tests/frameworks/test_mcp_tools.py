@@ -73,3 +73,20 @@ def test_a_list_that_grows_replays_and_given_results_replace_a_tool(project, pyt
     assert not (project.path / "started").exists()
     project.cases({"input": "ann", "tool_results": {"sratus": 1}, "expect": {"contains": "login"}})
     assert '"sratus" is no marked, watched or MCP tool' in project.replay(**options).case["reason"]
+
+
+def test_an_edit_to_a_module_that_the_server_imports_is_stale(project):
+    project.write("server.py", "import shop.orders\n" + SERVER.replace('"open"', "shop.orders.status()"))
+    project.write("shop/orders.py", "from . import states\ndef status(): return states.FIRST\n")
+    project.write("shop/states.py", "FIRST = 'open'\n")
+    project.agent(AGENT)
+    project.cases({"input": "7", "expect": {"equals": "False open"}})
+    options = {"python": environment("frameworks"), "env": QUIET}
+    assert project.record("--timeout", 200, **options).code == 0
+    project.edit("shop/states.py", "'open'", '"open"  # Or closed.')
+    assert project.replay(**options).statuses == {"c0": "passed"}
+    project.edit("shop/states.py", "open", "lost")
+    case = project.replay(**options).case
+    assert (case["status"], "code changed in shop/states.py" in case["reason"]) == ("stale", True)
+    project.edit("shop/states.py", '"lost"', '"op" + "en"')
+    assert (project.record("--timeout", 200, **options).code, project.replay(**options).code) == (0, 0)

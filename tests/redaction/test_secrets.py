@@ -1,7 +1,9 @@
 """Which values count as credentials, wherever they are named, and which ordinary ones stay in view."""
 
 import base64
+import bz2
 import gzip
+import lzma
 import re
 from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
@@ -64,6 +66,9 @@ def test_a_credential_in_a_variable_is_hidden(monkeypatch, name, value):
     ("name", "value", "text"),
     [
         ("TOKENIZER", "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B"),
+        ("POSTGRES_PASSWORD", "postgres", "postgres"),
+        ("RESET_PASSWORD", "disabled", "disabled"),
+        ("DB_PASSWORD", "secret1", "secret1"),
         ("HOTKEY", "ctrl-shift-p", "ctrl-shift-p"),
         ("PROMPTKEY", "support-prompt-v12", "support-prompt-v12"),
         ("STORAGE", f"AccountName=shop-front-1;AccountKey={SECRET}", "shop-front-1"),
@@ -94,6 +99,17 @@ def test_a_credential_in_a_form_is_hidden_and_source_code_is_not():
     code = "connect(password=settings.password, api_key=os.environ['KEY_1'])"
     assert stored(Reply(200, text=[f"access_token={SECRET}&scope=repo"])) == b"access_token=<aes:credential>&scope=repo"
     assert stored(Reply(200, text=[code])) == code.encode()
+
+
+@pytest.mark.parametrize("password", ["hunt3r!", "blueharbour"])
+def test_a_short_password_in_a_variable_is_hidden(monkeypatch, password):
+    assert hidden_with(monkeypatch, "DB_PASSWORD", password, password) == "<aes:credential>"
+
+
+def test_a_token_or_secret_that_is_no_words_is_hidden():
+    body = '[{"token": "AbCdEfGhIjKlMnOpQrStUvWx", "secret": "s3cr3tV4lue"}, {"token": "OpenParenthesis"}]'
+    hidden = '[{"token": "<aes:credential>", "secret": "<aes:credential>"}, {"token": "OpenParenthesis"}]'
+    assert stored(Reply(200, text=[body])).decode() == hidden
 
 
 def test_a_key_that_its_service_marks_is_hidden_under_any_name(monkeypatch):
@@ -138,13 +154,15 @@ def test_a_pattern_reads_a_plus_in_a_query_as_a_space():
     assert b"Jane" not in stored(Reply(200, text=["See https://shop.example/?who=Jane+Doe"]), ["Jane Doe"])
 
 
-def test_a_credential_in_a_gzip_file_or_utf16_text_is_hidden():
+def test_a_credential_in_a_compressed_file_or_utf16_text_is_hidden():
     def binary(content):
         return stored(Reply(200, base64=base64.b64encode(content).decode()))
 
     text = f'{{"access_token": "{SECRET}"}}'
     expected = '{"access_token": "<aes:credential>"}'
-    assert gzip.decompress(binary(gzip.compress(text.encode()))).decode() == expected
+    for library in (gzip, bz2, lzma):
+        assert library.decompress(binary(library.compress(text.encode()))).decode() == expected
+    assert gzip.decompress(binary(gzip.compress(text.encode())[:-4])).decode() == expected
     assert binary(text.encode("utf-16")).decode("utf-16") == expected
 
 
