@@ -1,8 +1,6 @@
 """What a tape does with each request: serve a recorded reply, send the request out, or refuse it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,7 +9,6 @@ from aes import providers
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem
 from aes.core.text import dumps, quote
-from aes.core.transcript import ToolCall, Transcript
 from aes.core.values import plain
 from aes.providers.environment import PLACEHOLDER_KEY, is_sign_in, sign_in_reply
 from aes.recording.drift import address, describe
@@ -80,14 +77,6 @@ class TapePolicy:
 
     def on_tool_run(self, name: str) -> None:
         """Receive the name of each watched tool that begins to run."""
-
-    def tool_run(self, call: ToolCall, live: "partial[Any]") -> Callable[[], Any]:
-        """Return what to run for a call of a watched tool. `live` is the tool with its arguments."""
-        return live
-
-    def as_judged(self, transcript: Transcript) -> Transcript:
-        """Return what the checks are shown of a conversation."""
-        return transcript
 
     def for_retry(self, answered: Sequence[Exchange]) -> "TapePolicy":
         """Return the policy for another attempt after a provider's error, so that no `answered` call is paid twice."""
