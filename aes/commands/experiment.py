@@ -150,5 +150,5 @@ async def _run_here(case: Case, old: Recording | None, resources: Resources) -> 
     trial = replace(attempt.trial, detail="")
     if trial.status is Status.STALE and (trial.would_fail or not any(map(attempt.log.first, _REFUSALS))):
         trial.status = Status.FAILED if trial.would_fail else Status.PASSED  # With the recorded answers, that is.
-    result = CaseResult(*case.key, trial.status, trials=(trial,), spending=resources.ledger.of(case.key))
+    result = CaseResult(*case.key, trial.status, trials=(trial,), spending=resources.ledger.close_case(case.key))
     return result, bool(attempt.log.first(ProblemKind.STOPPED))

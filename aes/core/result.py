@@ -4,15 +4,16 @@ A run keeps all of its results, and none refers back to itself, so they do witho
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
-from typing import Any, overload
+from typing import Any
 
 from msgspec import Struct, convert, field
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
-from aes.core.transcript import NO_USAGE, Transcript, Usage
+from aes.core.text import dumps
+from aes.core.transcript import NO_USAGE, Transcript, Turn, Usage
 from aes.core.verdict import JUDGED, Finding, SafetyEvent, Status
 
 Key = tuple[str, str]
@@ -145,6 +146,16 @@ class Trial(Struct, omit_defaults=True, gc=False):
     detail: Any = NO_DETAIL
     """The transcript as JSON text, or a function that fetches that text from history."""
 
+    def measure(self, turns: Sequence[Turn]) -> None:
+        """Set the time, usage and models of these turns. `behaviour` is left as text, to be redacted and digested."""
+        seconds: list[Any] = [turn.seconds for turn in turns]
+        self.turns = len(turns)
+        self.seconds = None if not turns or None in seconds else round(sum(seconds, 0.0), 3)
+        self.usage = Usage.total([turn.usage for turn in turns])
+        self.models = tuple(sorted({call.model for turn in turns for call in turn.model_calls if call.model}))
+        acts = [[turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns]
+        self.behaviour = dumps(acts)
+
     @property
     def transcript_json(self) -> str:
         detail: str | Callable[[], str] = self.detail
@@ -197,11 +208,14 @@ class Spending(Struct, frozen=True, omit_defaults=True):
     """The trials in which a model gave new answers, the control's too. The baseline counts each of them once."""
 
     def __add__(self, other: "Spending") -> "Spending":
-        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
-        saved = self.saved or other.saved
-        unpriced = self.unpriced or other.unpriced
-        trials = self.trials + other.trials
-        return Spending(self.reused + other.reused, self.paid + other.paid, cost, saved, unpriced, trials)
+        return Spending(
+            self.reused + other.reused,
+            self.paid + other.paid,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+            self.saved or other.saved,
+            self.unpriced or other.unpriced,
+            self.trials + other.trials,
+        )
 
 
 class CaseResult(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -282,26 +296,13 @@ class RunInfo(Struct, frozen=True, omit_defaults=True):
     """A digest of the edits that were not committed when the run began. Empty where there were none."""
 
 
-class Run(Sequence[CaseResult]):
+class Run(list[CaseResult]):
     """The results of a run, in file order."""
 
-    def __init__(self, info: RunInfo, cases: Sequence[CaseResult]) -> None:
+    def __init__(self, info: RunInfo, cases: Iterable[CaseResult]) -> None:
+        super().__init__(cases)
         self.info = info
-        self.cases = cases
 
     def warn(self, *warnings: str) -> None:
         """Add warnings to the run's own. An empty one is left out."""
         self.info = replace(self.info, warnings=(*self.info.warnings, *filter(None, warnings)))
-
-    @overload
-    def __getitem__(self, index: int) -> CaseResult: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[CaseResult]: ...
-    def __getitem__(self, index: int | slice) -> CaseResult | Sequence[CaseResult]:
-        return self.cases[index]
-
-    def __iter__(self) -> Iterator[CaseResult]:
-        return iter(self.cases)
-
-    def __len__(self) -> int:
-        return len(self.cases)

@@ -5,7 +5,7 @@ made at import, signals, and no running loop. The watchdog interrupts it when it
 
 Elsewhere it runs on daemon threads, and one that is still busy when its time is up is left behind. The standard pools
 cannot do that. Passing the interpreter between threads costs more than a quick agent does, so one thread works through
-the jobs and hands their results back together, unless that keeps any of them waiting.
+the jobs and hands their results back together. Another stands by, and takes over as soon as a job blocks.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ import contextlib
 import functools
 import inspect
 import os
-import queue
 import signal
 import sys
 import threading
@@ -22,9 +21,10 @@ import traceback
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextvars import Context, ContextVar, copy_context
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from aes.core.imports import is_library
 from aes.core.signals import STOPPING
@@ -34,9 +34,7 @@ Job = Callable[[], None]
 Outcome = tuple[Any, BaseException | None]
 """What a function returned or raised. It travels as a future's result, since a future refuses some exceptions."""
 
-_PATIENCE = 0.002
-"""The seconds for which a job may wait behind others."""
-_WAITING_MODULES = ("threading", "selectors")
+_Outcomes = dict["asyncio.Future[Outcome]", Outcome]
 ON_MAIN_THREAD: ContextVar[bool] = ContextVar("on_main_thread", default=False)
 """Whether `run` uses the main thread. Set it only inside `MAIN_THREAD.complete`."""
 IS_OVERDUE: ContextVar[Callable[[], bool]] = ContextVar("is_overdue", default=lambda: False)
@@ -56,12 +54,11 @@ class MainJob(Struct):
     """The watchdog counts the first, and interrupts the job when it reaches the second."""
 
 
-class _MainThread:
+class _MainThread(Struct):
     """Runs an event loop, and stops it for each job."""
 
-    def __init__(self) -> None:
-        self.running: MainJob | None = None
-        self.waiting: deque[MainJob] = deque()
+    running: MainJob | None = None
+    waiting: deque[MainJob] = field(default_factory=deque)
 
     def complete(self, loop: asyncio.AbstractEventLoop, work: Awaitable[T]) -> T:
         """Run the loop until the work is done. Unlike `asyncio.run`, this waits for no other task."""
@@ -98,106 +95,65 @@ class _MainThread:
             if signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
         # An overdue job gives no outcome, like a thread that is left behind. Its task's own time limit then ends it.
-        if not job.seconds_overdue and not job.waiter.done():
-            job.waiter.set_result(outcome)
+        if not job.seconds_overdue:
+            _settle({job.waiter: outcome})
 
 
 MAIN_THREAD = _MainThread()
 
 
 class _WorkerThreads:
-    """A pool of daemon threads. No job and no outcome waits longer than `_PATIENCE`, whatever a thread is doing."""
+    """A pool of daemon threads that grows so that one is always idle. So no job waits for another that blocks."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._jobs: deque[Job] = deque()
-        self._finished: deque[tuple[asyncio.Future[Outcome], Outcome]] = deque()
-        self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle] = {}
+        self._jobs: SimpleQueue[Job] = SimpleQueue()
+        self._finished: dict[asyncio.AbstractEventLoop, _Outcomes] = {}
         self._lock = threading.Lock()
-        self._awake = 0
-        self._waking = 0
-        """Of the threads that are awake, those that have yet to get the interpreter."""
-        self._sleeping: list[threading.Lock] = []
-        """For each idle thread, the lock that wakes it when released."""
+        self._idle = 0
 
-    def submit(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
-        self._jobs.append(job)
-        starts_a_batch = loop not in self._timers
-        if starts_a_batch:
-            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
-        with self._lock:
-            needs_a_thread = starts_a_batch or not self._awake
-        if needs_a_thread:
-            self._add_thread()
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+        self._keep_one_idle()
 
     def finish(self, waiter: asyncio.Future[Outcome], outcome: Outcome) -> None:
-        """Keep an outcome for the next `hand_back`."""
-        self._finished.append((waiter, outcome))
-
-    def hand_back(self) -> None:
-        batches: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Outcome], Outcome]]] = {}
+        """Hand an outcome back to its loop. That is a job behind the waiting ones, so theirs may go with it."""
+        loop = waiter.get_loop()
         with self._lock:
-            while self._finished:
-                waiter, outcome = self._finished.popleft()
-                batches.setdefault(waiter.get_loop(), []).append((waiter, outcome))
-        for loop, batch in batches.items():
-            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
-                loop.call_soon_threadsafe(self._settle, loop, batch, context=Context())
+            if loop not in self._finished:
+                self._jobs.put(functools.partial(self._hand_back, loop))
+            self._finished.setdefault(loop, {})[waiter] = outcome
 
-    def _settle(self, loop: asyncio.AbstractEventLoop, batch: list[tuple[asyncio.Future[Outcome], Outcome]]) -> None:
-        if loop in self._timers and not self._jobs and not self._finished:
-            self._timers.pop(loop).cancel()
-        for waiter, outcome in batch:
-            if not waiter.done():
-                waiter.set_result(outcome)
-
-    def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Give each job that still waits a thread of its own, and hand back the outcomes so far."""
-        del self._timers[loop]
-        if self._waking and self._jobs:  # It was the loop that kept them waiting, and more threads would not help.
-            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
-        else:
-            for _ in range(len(self._jobs)):
-                self._add_thread()
-        self.hand_back()
-
-    def _add_thread(self) -> None:
+    def _hand_back(self, loop: asyncio.AbstractEventLoop) -> None:
         with self._lock:
-            self._awake += 1
-            self._waking += 1
-            sleeper = self._sleeping.pop() if self._sleeping else None
-        if sleeper:
-            sleeper.release()
-        else:
-            thread = threading.Thread(target=self._serve, name="aes-worker", daemon=True)
-            Context().run(thread.start)  # The thread outlives the trial that needed it, and must not belong to it.
+            outcomes = self._finished.pop(loop)
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
+            loop.call_soon_threadsafe(_settle, outcomes, context=Context())
+
+    def _keep_one_idle(self, taken: int = 0) -> None:
+        with self._lock:
+            needs_a_thread = self._idle == taken
+            self._idle += needs_a_thread - taken
+        if needs_a_thread:  # It outlives the trial that needed it, and must not belong to it.
+            Context().run(threading.Thread(target=self._serve, name="aes-worker", daemon=True).start)
 
     def _serve(self) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
-        while True:
+        for job in iter(self._jobs.get, None):
+            self._keep_one_idle(taken=1)
+            job()
+            del job  # An idle thread must not keep a trial in memory.
             with self._lock:
-                self._waking -= 1
-            while job := self._next_job(alarm):
-                job()
-            self.hand_back()
-            alarm.acquire()
+                self._idle += 1
 
-    def _next_job(self, alarm: threading.Lock) -> Job | None:
-        """Return a waiting job. If there is none, count the calling thread as asleep."""
-        with self._lock:
-            if self._jobs:
-                return self._jobs.popleft()
-            self._awake -= 1
-            self._sleeping.append(alarm)
-            return None
+
+def _settle(outcomes: _Outcomes) -> None:
+    for waiter, outcome in outcomes.items():
+        if not waiter.done():
+            waiter.set_result(outcome)
 
 
 _workers = _WorkerThreads()
 if hasattr(os, "register_at_fork"):  # A child has none of the parent's threads.
-    os.register_at_fork(after_in_child=_workers.reset)
+    os.register_at_fork(after_in_child=functools.partial(_WorkerThreads.__init__, _workers))
 
 
 async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None = None) -> Any:
@@ -222,10 +178,8 @@ async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None 
         call = functools.partial(context.run, function)
         MAIN_THREAD.waiting.append(MainJob(call, waiter, IS_OVERDUE.get()))
         loop.stop()
-    elif submit:
-        submit(job)
     else:
-        _workers.submit(job, loop)
+        (submit or _workers.submit)(job)
     value, error = await waiter
     if error is not None:
         raise error
@@ -235,15 +189,14 @@ async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None 
 @contextlib.contextmanager
 def one_thread() -> Iterator[Callable[[Job], None]]:
     """Yield a `submit` for `run` that keeps to one thread, as objects such as SQLite connections require."""
-    jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    jobs: SimpleQueue[Job | None] = SimpleQueue()
 
     def serve() -> None:
         while job := jobs.get():
             job()
-            _workers.hand_back()
 
     if not ON_MAIN_THREAD.get():
-        _workers.submit(serve, asyncio.get_running_loop())
+        _workers.submit(serve)
     try:
         yield jobs.put
     finally:
@@ -268,7 +221,7 @@ def may_go_on(work: object, seconds: float) -> bool:
     if not (isinstance(work, threading.Thread) and work.daemon and work.ident):
         return True
     frames = [frame for frame, _ in traceback.walk_stack(top)] if (top := sys._current_frames().get(work.ident)) else []
-    if frames and frames[0].f_globals.get("__name__") in _WAITING_MODULES:
+    if frames and frames[0].f_globals.get("__name__") in ("threading", "selectors"):
         wait = frames[0].f_locals.get("timeout", 0)
         if wait is None or not 0 <= wait <= seconds:
             return False

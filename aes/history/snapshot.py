@@ -55,8 +55,7 @@ def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None)
         else:
             failing = _share_of_failures(entry, index - entry.sample.passes)
             trial = replace(next(as_recorded), status=Status.FAILED, failing=failing, reason=reason)
-        if index == 0:
-            trial.safety_events = events
+        trial.safety_events = () if index else events
         if not has_other_takes:
             trial.behaviour = entry.behaviour
         trials.append(trial)
@@ -71,10 +70,8 @@ def _reason(failing: Sequence[str]) -> str:
 
 def _share_of_failures(entry: BaselineEntry, index: int) -> tuple[str, ...]:
     """Return the items of one failed trial, spread over the trials so that each fails as often as the entry says."""
-    failed_trials = entry.sample.trials - entry.sample.passes
-    return tuple(
-        item for item in entry.failing for _ in range(index, entry.times.get(item, failed_trials), failed_trials)
-    )
+    failed = entry.sample.failures
+    return tuple(item for item in entry.failing for _ in range(index, entry.times.get(item, failed), failed))
 
 
 def _numbered(cases: Iterable[CaseResult]) -> list[CaseResult]:
@@ -98,22 +95,16 @@ def case_as_recorded(key: Key, recording: Recording) -> CaseResult:
 def _trial(take: Take) -> Trial:
     """Return the trial that a take records. One that was stored with no status is yet to be judged."""
     turns = tuple(_turn(take, number) for number in range(1, len(take.answers) + 1))
-    seconds = [turn.seconds for turn in turns if turn.seconds is not None]
-    models = {call.model for turn in turns for call in turn.model_calls if call.model}
-    acts = dumps([[turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns])
-    return Trial(
+    trial = Trial(
         take.status or Status.PENDING,
         Source.REPLAY,
         reason=_reason(take.failing),
         failing=take.failing,
-        usage=Usage.total(turn.usage for turn in turns),
-        seconds=round(sum(seconds), 3) if seconds else None,
-        turns=len(turns),
-        models=tuple(sorted(models)),
         reusable_share=reusable_share(take.exchanges, turns),
-        behaviour=take.behaviour or digest(acts, 8),
         detail=dumps(Transcript(turns)),
     )
+    trial.measure(turns)
+    return replace(trial, behaviour=take.behaviour or digest(trial.behaviour, 8))
 
 
 def _turn(take: Take, number: int) -> Turn:

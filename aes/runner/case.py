@@ -32,12 +32,9 @@ class CaseRun(Struct, frozen=True):
 
 async def run_replay(resources: Resources, case: Case, plan: Plan) -> CaseRun:
     """Replay every take of the case's recording. Raises `AesError` for a file that cannot be read."""
-    recording = read_recording(recording_path(resources.settings.recordings_path, case.key))
-    lack = (
-        recording.lacks_takes(resources.options.settings.pick("trials", case.trials))
-        if recording
-        else "there is no recording"
-    )
+    settings = resources.options.settings
+    recording = read_recording(recording_path(settings.recordings_path, case.key))
+    lack = recording.lacks_takes(settings.pick("trials", case.trials)) if recording else "there is no recording"
     if lack or not recording:
         return CaseRun(unrun(case, Problem(ProblemKind.NO_RECORDING, lack), Source.REPLAY))
     trials = [run_trial(resources, case, plan, LenientReplay(take), recording.salt) for take in recording.takes]
@@ -45,17 +42,19 @@ async def run_replay(resources: Resources, case: Case, plan: Plan) -> CaseRun:
     return CaseRun(replayed_result(case, [attempt.trial for attempt in attempts], recording), attempts, recording)
 
 
-async def run_live(resources: Resources, case: Case, plan: Plan) -> CaseResult:
-    """Run the case's first trials. Raises `AesError` where a judge's model cannot be asked."""
+async def run_live(resources: Resources, case: Case, plan: Plan, reruns: int | None) -> CaseResult:
+    """Run the case's first trials, or else so many `reruns`. Raises `AesError` where a judge's model cannot be asked.
+
+    Nothing stores reruns. Their result only carries them, so it is `SKIPPED`.
+    """
     options = resources.options
     resources.models.check(plan.models)
-    policy = options.live_policy()
-    trials = [
-        run_trial(resources, case, plan, policy, options.salt)
-        for _ in range(options.settings.pick("trials", case.trials) or 1)
-    ]
-    attempts = await side_by_side(resources, case, trials)
-    result = case_result(case, [attempt.trial for attempt in attempts])
+    number = (options.settings.pick("trials", case.trials) or 1) if reruns is None else reruns
+    running = [run_trial(resources, case, plan, options.live_policy(), options.salt) for _ in range(number)]
+    trials = tuple(attempt.trial for attempt in await side_by_side(resources, case, running))
+    if reruns is not None:
+        return CaseResult(*case.key, Status.SKIPPED, trials=trials, spending=resources.ledger.close_case(case.key))
+    result = case_result(case, trials)
     entry = options.baseline_entry(case.key)
     is_in_doubt = entry and options.may_rerun and result.counts.failures
     if not (is_in_doubt and (recording := readable_recording(resources.settings, case.key))):
@@ -73,39 +72,23 @@ def has_changed(recording: Recording, entry: BaselineEntry | None, replays: Sequ
     return is_unseen and (reruns is None or (reruns.changed and reruns.ruling is not Ruling.NOISE))
 
 
-async def run_again(resources: Resources, case: Case, plan: Plan, trials: int) -> CaseResult:
-    """Run live trials that nothing stores, such as reruns. The result only carries them, so it is `SKIPPED`."""
-    resources.models.check(plan.models)
-    policy = resources.options.live_policy()
-    attempts = await _within_budget(run_trial(resources, case, plan, policy) for _ in range(trials))
-    ran = tuple(attempt.trial for attempt in attempts)
-    return CaseResult(*case.key, Status.SKIPPED, trials=ran, spending=resources.ledger.close_case(case.key))
-
-
 async def side_by_side(resources: Resources, case: Case, trials: Sequence[Awaitable[Attempt]]) -> list[Attempt]:
-    """Run a case's trials at once, and report each as it ends, so that an interruption loses none."""
-    if len(trials) == 1:
-        return [await trials[0]]
+    """Run a case's trials at once, and report each as it ends, so that an interruption loses none.
 
-    async def reported(number: int, running: Awaitable[Attempt]) -> Attempt:
-        attempt = await running
-        if resources.on_trial:
+    Those that were not started, as `--max-cost` was spent, are left out.
+    """
+
+    async def reported(number: int, running: Awaitable[Attempt]) -> Attempt | None:
+        try:
+            attempt = await running
+        except OverBudget:
+            return None
+        if resources.on_trial and len(trials) > 1:
             resources.on_trial(case.key, number, attempt.trial)
         return attempt
 
-    return await _within_budget(reported(number, trial) for number, trial in enumerate(trials))
-
-
-async def _within_budget(trials: Iterable[Awaitable[Attempt]]) -> list[Attempt]:
-    """Return the trials that were started before `--max-cost` was spent."""
-
-    async def started(trial: Awaitable[Attempt]) -> Attempt | None:
-        try:
-            return await trial
-        except OverBudget:
-            return None
-
-    return list(filter(None, await asyncio.gather(*map(started, trials))))
+    running = [reported(number, trial) for number, trial in enumerate(trials)]
+    return list(filter(None, [await running[0]] if len(running) == 1 else await asyncio.gather(*running)))
 
 
 def case_result(
@@ -137,7 +120,7 @@ def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -
     confirmation = recording.confirmation if as_recorded or recording.confirmation is None else Counts()
     reruns = recording.reruns if as_recorded else None
     if confirmation and not recording.failed_as(trials):  # Its passes cleared another failure. The rest still counts.
-        confirmation = Counts(0, confirmation.trials - confirmation.passes)
+        confirmation = Counts(0, confirmation.failures)
         if reruns and reruns.ruling is Ruling.OPEN:
             confirmation = None
         if reruns and reruns.ruling is not Ruling.REGRESSED:

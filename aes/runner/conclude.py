@@ -71,7 +71,6 @@ _RULES = {
     ProblemKind.BLIND_SPOT: _Rule(_NONE, _NONE, _NONE),
     ProblemKind.WARNING: _Rule(_NONE, _NONE, _NONE),
 }
-_RANKS = {kind: rank for rank, kind in enumerate(_RULES)}
 _SCORES_ZERO = (ErrorKind.TIMEOUT, ErrorKind.CRASH, ErrorKind.JUDGE)
 
 
@@ -102,7 +101,7 @@ def conclude(
             failing=judgement.failing,
             fault=ErrorKind.JUDGE if judgement.status is Status.ERROR else None,
         )
-    ranked = sorted(problems, key=lambda problem: _RANKS[problem.kind])
+    ranked = sorted(problems, key=lambda problem: list(_RULES).index(problem.kind))
     for problem in ranked:
         rule = _RULES[problem.kind]
         effect = rule.replay if trial.source is Source.REPLAY else rule.live
@@ -167,17 +166,23 @@ def result_of(
 ) -> Conclusion:
     """Measure, conclude and redact a trial. Every result passes here, so history and reports never see a secret."""
     turns = transcript.turns
-    trial = unjudged(Source.REPLAY if log.is_replay else source)
-    trial.verdicts = tuple(judging.findings)
-    trial.safety_events = tuple(judging.events)
-    trial.detail = quick_dumps(transcript)
-    _add_turns(trial, turns)
-    _add_calls(trial, log, turns)
+    trial = Trial(
+        Status.SKIPPED,
+        Source.REPLAY if log.is_replay else source,
+        verdicts=tuple(judging.findings),
+        safety_events=tuple(judging.events),
+        warnings=warnings_among(log.problems) if log.problems else (),
+        answers_only=log.answers_only,
+        changed_calls=log.changed_calls,
+        recorded_failing=log.recorded.failing if log.is_replay and log.recorded.status else None,
+        detail=quick_dumps(transcript),
+    )
+    trial.measure(turns)
+    if log.exchanges:
+        _measure_calls(trial, log, turns)
     answers_changed = False
-    if log.problems:
-        trial.warnings = warnings_among(log.problems)
-        if log.is_replay and log.first(ProblemKind.JUDGE_MISS):
-            answers_changed = log.redactor.value([turn.output for turn in turns]) != list(log.recorded.answers)
+    if log.is_replay and log.first(ProblemKind.JUDGE_MISS):
+        answers_changed = log.redactor.value([turn.output for turn in turns]) != list(log.recorded.answers)
     judgement = add_up(judging.findings, min_score, answers_changed=answers_changed)
     conclusion = conclude(trial, log.problems, judgement=judgement)
     if conclusion.trial.status is Status.STALE:
@@ -188,34 +193,7 @@ def result_of(
     return Conclusion(_redacted(conclusion.trial, log.redactor), conclusion.problem)
 
 
-def _add_turns(trial: Trial, turns: Sequence[Turn]) -> None:
-    """Add the turns' time, usage and models. `behaviour` is text here, and becomes a digest once it is redacted."""
-    seconds = 0.0 if turns else None
-    usages = []
-    acts = []
-    models: set[str] = set()
-    for turn in turns:
-        seconds = None if seconds is None or turn.seconds is None else seconds + turn.seconds
-        acts.append([turn.output, turn.tool_calls and [[call.name, call.arguments] for call in turn.digested_calls]])
-        if turn.usage.calls:
-            usages.append(turn.usage)
-        if turn.model_calls:
-            models.update(call.model for call in turn.model_calls if call.model)
-    trial.turns = len(turns)
-    trial.seconds = seconds and round(seconds, 3)
-    trial.behaviour = dumps(acts)
-    if usages or models:
-        trial.usage = Usage.total(usages)
-        trial.models = tuple(sorted(models))
-
-
-def _add_calls(trial: Trial, log: TrialLog, turns: Sequence[Turn]) -> None:
-    trial.answers_only = log.answers_only
-    trial.changed_calls = log.changed_calls
-    if log.is_replay and log.recorded.status:
-        trial.recorded_failing = log.recorded.failing
-    if not log.exchanges:
-        return
+def _measure_calls(trial: Trial, log: TrialLog, turns: Sequence[Turn]) -> None:
     trial.reusable_share = reusable_share(log.exchanges, turns)
     if not log.is_replay:
         trial.asked_models = tuple(map(log.redactor.text, asked_models(log.exchanges)))

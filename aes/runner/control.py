@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 
+from msgspec import Struct
+
 from aes.capture.current import use_tape
 from aes.capture.policy import Replay
 from aes.core.case import Case
@@ -28,12 +30,9 @@ from aes.runner.warm import note_libraries
 
 _MOST_COMMITS = 2000
 _COMMIT = "Commit the recordings and the baseline together with the code that they were recorded from."
-_FETCH = (
-    "This clone is shallow. Fetch the rest with `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
-)
 
 
-class Control:
+class Control(Struct, dict=True):
     """Finds and runs the old agent of each case. It is an `Executor`, does nothing until asked, and must be stopped.
 
     A case's control is the newest commit that holds the takes which the baseline names, and replays them. A later one
@@ -41,27 +40,27 @@ class Control:
     that passed must pass there. Without `must_pass`, that is not asked where the case was edited or a fall accepted.
     """
 
-    def __init__(self, session: Session, *, must_pass: bool = False) -> None:
-        self._session = session
-        self._must_pass = must_pass
-        self.commits: dict[Key, str] = {}
-        """The commit of each case that has a control."""
-        self._reasons: dict[Key, str] = {}
-        self._versions: dict[str, Version] = {}
+    _session: Session
+    must_pass: bool = False
+    commits: dict[Key, str] = {}
+    """The commit of each case that has a control."""
+    _reasons: dict[Key, str] = {}
+    _versions: dict[str, Version] = {}
 
     async def find(self, cases: Sequence[Case]) -> dict[Key, str]:
         """Look for the cases' controls, offline. For each that has none, return why, and how to get one."""
-        searches = {}
+        to_try = defaultdict(list)
         for case in (case for case in cases if case.key not in self.commits and case.key not in self._reasons):
             try:
                 with use_tape(None):
-                    recording, commits = self._candidates(case)
-                searches[case.key] = case, recording, commits
+                    old, commits = self._candidates(case)
+                for commit in commits:
+                    to_try[commit].append((case, old))
             except AesError as error:
                 self._reasons[case.key] = str(error)
-        order = {commit for _, _, commits in searches.values() for commit in commits}
-        for commit in sorted(order, key=self._history.index) if order else ():
-            await self._try(commit, [(case, old) for case, old, commits in searches.values() if commit in commits])
+        for commit in sorted(to_try, key=lambda commit: self._history.index(commit)):
+            if olds := [(case, old) for case, old in to_try[commit] if case.key not in self.commits]:
+                await self._try(commit, olds)
         return {case.key: self._reasons[case.key] for case in cases if case.key not in self.commits}
 
     async def run(
@@ -84,9 +83,7 @@ class Control:
             await self._versions.popitem()[1].stop()
 
     async def _try(self, commit: str, olds: Sequence[tuple[Case, Recording]]) -> None:
-        """Make the commit the control of those cases that have none yet, and whose old takes it replays."""
-        if not (olds := [(case, old) for case, old in olds if case.key not in self.commits]):
-            return
+        """Make the commit the control of those cases whose old takes it replays."""
         jobs = [partial(_why_it_does_not_replay, case, old, self._unfit(case, old)) for case, old in olds]
         try:
             if commit not in self._versions:
@@ -107,7 +104,7 @@ class Control:
         """Return the statuses that rule a commit out, if a take has one there and was not recorded with it."""
         entry = self._session.options.baseline_entry(case.key)
         is_accepted = entry and entry.takes == old.digest() and entry.sample.passes < old.counts.passes
-        may_fail = not self._must_pass and (is_accepted or (entry and entry.fingerprint != case.fingerprint()))
+        may_fail = not self.must_pass and (is_accepted or (entry and entry.fingerprint != case.fingerprint()))
         return {Status.STALE, Status.ERROR, *([] if may_fail else [Status.FAILED])}
 
     def _candidates(self, case: Case) -> tuple[Recording, list[str]]:
@@ -162,7 +159,8 @@ class Control:
         """How to get a control where no commit has the old agent."""
         with use_tape(None):
             is_shallow = run_git(self._session.settings.root, "rev-parse", "--is-shallow-repository") == b"true\n"
-        return _FETCH if is_shallow else _COMMIT
+        fetch = "Fetch the rest with `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
+        return f"This clone is shallow. {fetch}" if is_shallow else _COMMIT
 
     @cached_property
     def _committed_takes(self) -> dict[tuple[Key, str], str | None]:

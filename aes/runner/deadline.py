@@ -14,6 +14,9 @@ from contextvars import Context
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, field
+
+from aes.capture.current import assigned
 from aes.capture.tape import Tape
 from aes.core.debugger import TERMINAL
 from aes.core.errors import Abort
@@ -23,7 +26,6 @@ from aes.core.threads import IS_OVERDUE, MAIN_THREAD, MainJob
 from aes.core.unwinding import reraised_if_swallowed
 
 _TICK = 0.05
-_INTERRUPT = getattr(signal, "SIGUSR2", None)
 _GRACE = 3.0
 """Seconds for an agent that is stopped to clean up."""
 _LONGEST_UNSTOPPABLE = 30.0
@@ -32,26 +34,24 @@ _LEAST_TO_CLOSE = 10.0
 _WORTH_A_WARNING = 0.25
 
 
-class Deadline:
+class Deadline(Struct):
     """One trial's time limit. Its clock runs only inside a `with` block, so only the agent's own time counts."""
 
-    def __init__(self, seconds: float, tape: Tape, watchdog: "Watchdog") -> None:
-        self.seconds = seconds
-        self.expired = False
-        self._tape = tape
-        self._watchdog = watchdog
-        self._used = 0.0
-        self._blocked = 0.0
-        """Seconds for which this trial held up the event loop. They are not counted against other trials."""
-        self._zero: float | None = None
-        self._is_closing = False
-        self._over = asyncio.Event()
+    seconds: float
+    _tape: Tape
+    _watchdog: "Watchdog"
+    expired: bool = False
+    _used: float = 0.0
+    _blocked: float = 0.0
+    """Seconds for which this trial held up the event loop. They are not counted against other trials."""
+    _zero: float | None = None
+    _is_closing: bool = False
+    _over: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def watch(self, work: Coroutine[Any, Any, None]) -> None:
         """Run the work in a task of its own, until it ends, the time is up, or it goes on after a miss."""
-        token = IS_OVERDUE.set(self._must_be_interrupted)
-        task = asyncio.create_task(work)
-        IS_OVERDUE.reset(token)
+        with assigned({IS_OVERDUE: self._must_be_interrupted}):
+            task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._over.set())
         self._watchdog.add(task, self)
         try:
@@ -116,7 +116,7 @@ class Deadline:
 
 
 class Watchdog:
-    """Checks all deadlines from one timer, and watches from a thread for code that holds the main thread.
+    """A thread that has the event loop check all deadlines, and watches for code that keeps it from doing so.
 
     With `may_interrupt`, it stops such code by a signal once its time is up. Without `keeps_time`, no trial's time
     runs. Time at a debugger's prompt never counts.
@@ -124,7 +124,7 @@ class Watchdog:
 
     def __init__(self, root: Path, *, may_interrupt: bool, keeps_time: bool = True) -> None:
         self.keeps_time = keeps_time
-        self.can_interrupt = may_interrupt and _INTERRUPT is not None
+        self.can_interrupt = may_interrupt and hasattr(signal, "SIGUSR2")
         self.stalled = 0.0
         """Seconds in all for which an async agent or a debugger held the loop. They count only against that agent."""
         self.before_exit: Callable[[], None] = lambda: None
@@ -134,30 +134,23 @@ class Watchdog:
         """By the task that holds each conversation."""
         self._target: MainJob | asyncio.Task[Any] | None = None
         """What the signal is meant for. It may have ended by the time that the signal arrives."""
-        self._ticking: asyncio.AbstractEventLoop | None = None
 
     def add(self, task: asyncio.Task[None], deadline: Deadline) -> None:
-        """Watch a trial. One timer serves all: setting one for each would cost more than a quick agent does."""
+        """Watch a trial. A timer of its own would cost more than a quick agent does."""
         self._deadlines[task] = deadline
         task.add_done_callback(self._deadlines.pop)
-        if self._ticking is not (loop := task.get_loop()):
-            self._ticking = loop
-            loop.call_later(_TICK, self._tick, loop, context=Context())
 
-    def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _check_deadlines(self, answered: threading.Event) -> None:
+        answered.set()
         for deadline in list(self._deadlines.values()):
             deadline.check()
-        if self._deadlines:
-            loop.call_later(_TICK, self._tick, loop)
-        else:
-            self._ticking = None
 
     @contextmanager
     def running(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         """Watch the calling thread, which runs this loop."""
         stop = threading.Event()
-        if self.can_interrupt and _INTERRUPT:
-            signal.signal(_INTERRUPT, self._on_interrupt)
+        if self.can_interrupt:
+            signal.signal(signal.SIGUSR2, self._on_interrupt)
         arguments = (loop, threading.get_ident(), stop)
         Context().run(threading.Thread(target=self._watch, args=arguments, name="aes-watchdog", daemon=True).start)
         try:
@@ -175,7 +168,7 @@ class Watchdog:
                 self.stalled += now - since
             elif answered.is_set():
                 answered.clear()
-                loop.call_soon_threadsafe(answered.set)
+                loop.call_soon_threadsafe(self._check_deadlines, answered)
             elif job := MAIN_THREAD.running:
                 self._check_job(job, now - since, thread)
             elif self.keeps_time and (task := asyncio.current_task(loop)):
@@ -188,7 +181,7 @@ class Watchdog:
             return
         job.seconds_overdue += seconds
         # An import that is interrupted would begin again in the next trial, and use up that one's time too.
-        may_import_on = job.seconds_overdue < _LONGEST_UNSTOPPABLE / 2 and _is_importing(_frames_of(thread))
+        may_import_on = job.seconds_overdue < _LONGEST_UNSTOPPABLE / 2 and _is_importing(thread)
         if job.seconds_overdue >= job.next_interrupt and (STOPPING.is_set() or not may_import_on):
             job.next_interrupt = job.seconds_overdue + _GRACE
             self._interrupt(job, thread)
@@ -214,9 +207,9 @@ class Watchdog:
             self._interrupt(task, thread)
 
     def _interrupt(self, target: MainJob | asyncio.Task[Any], thread: int) -> None:
-        if self.can_interrupt and _INTERRUPT:
+        if self.can_interrupt:
             self._target = target
-            signal.pthread_kill(thread, _INTERRUPT)
+            signal.pthread_kill(thread, signal.SIGUSR2)
 
     def _on_interrupt(self, number: int, frame: object) -> None:
         target = self._target
@@ -226,15 +219,12 @@ class Watchdog:
 
     def _place(self, thread: int) -> str:
         """Return the project's innermost line. It is empty while a library is imported, which happens only once."""
-        frames = _frames_of(thread)
-        lines = () if _is_importing(frames) else (project_line(name, line, self._root) for name, line in frames)
-        return next(filter(None, lines), "")
+        frames = () if _is_importing(thread) else traceback.walk_stack(sys._current_frames()[thread])
+        return next(
+            filter(None, (project_line(each.f_code.co_filename, line, self._root) for each, line in frames)), ""
+        )
 
 
-def _frames_of(thread: int) -> list[tuple[str, int]]:
-    """Return the file and line of each of a thread's frames, the innermost first."""
-    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames()[thread])]
-
-
-def _is_importing(frames: list[tuple[str, int]]) -> bool:
-    return any(name.startswith("<frozen importlib") for name, _ in frames)
+def _is_importing(thread: int) -> bool:
+    frames = traceback.walk_stack(sys._current_frames()[thread])
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in frames)

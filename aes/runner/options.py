@@ -67,17 +67,6 @@ class SessionOptions(Struct, frozen=True):
     salt: str = field(default_factory=lambda: secrets.token_hex(8))
     """For what is redacted outside any one case's recording."""
 
-    @property
-    def counts_spending(self) -> bool:
-        return self.source is Source.RECORD or self.variant is not None
-
-    @property
-    def prefers_main_thread(self) -> bool:
-        """Whether plain `def` agents run one trial at a time, on the main thread."""
-        is_usual = self.source is Source.REPLAY or self.host is Host.TEST_RUNNER
-        is_chosen = "concurrency" in self.settings.model_fields_set
-        return self.has_one_trial or self.settings.concurrency == 1 or (is_usual and not is_chosen)
-
     def live_policy(self) -> TapePolicy:
         return OtherModel(self.variant.model) if self.variant and self.variant.model else Live()
 

@@ -49,7 +49,7 @@ def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[
         was = next(iter(Counter(recorded) - Counter(seen)), RETURNED)
         has_other_class = was.startswith("raised") and new.startswith("raised")
         if not has_other_class and (not has_changed or (was == RETURNED and name in _first_changed_results(tape))):
-            yield Problem(ProblemKind.OTHER_OUTCOME, _message(name, new, was), _remedy(case), tools=(name,))
+            yield _problem(ProblemKind.OTHER_OUTCOME, name, new, was, case)
 
 
 def dropped_tools(old: Sequence[Take], new: Take, case: str) -> Iterator[Problem]:
@@ -57,7 +57,7 @@ def dropped_tools(old: Sequence[Take], new: Take, case: str) -> Iterator[Problem
     for name, seen in new.outcomes.items():
         ran = (take for take in old if take.outcomes.get(name) == {RETURNED})
         if seen == {DID_NOT_RUN} and _calls_to(name, [new]) & _calls_to(name, ran):
-            yield Problem(ProblemKind.LOST_MODEL_CALLS, f"{_message(name, DID_NOT_RUN, RETURNED)}. {_remedy(case)}")
+            yield _problem(ProblemKind.LOST_MODEL_CALLS, name, DID_NOT_RUN, RETURNED, case)
 
 
 def _calls_to(tool: str, takes: Iterable[Take]) -> set[str]:
@@ -66,12 +66,9 @@ def _calls_to(tool: str, takes: Iterable[Take]) -> set[str]:
     return {dumps(asked.arguments) for call in calls if call for asked in call.tool_calls if asked.name == tool}
 
 
-def _message(tool: str, now: str, was: str) -> str:
-    return f"the model asked for `{tool}`, which {now}. When the take was recorded, it {was}"
-
-
-def _remedy(case: str) -> str:
-    return f"If that is meant, run: aes record --all -k {shlex.quote(case)}"
+def _problem(kind: ProblemKind, tool: str, now: str, was: str, case: str) -> Problem:
+    message = f"the model asked for `{tool}`, which {now}. When the take was recorded, it {was}"
+    return Problem(kind, message, f"If that is meant, run: aes record --all -k {shlex.quote(case)}", tools=(tool,))
 
 
 def _first_changed_results(tape: Tape) -> set[str]:

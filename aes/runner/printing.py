@@ -1,5 +1,6 @@
 """Capturing what an agent prints, to keep it with its trial and out of aes's own output."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -10,43 +11,25 @@ from typing import Any, TextIO
 from msgspec import Struct
 
 from aes.core.debugger import TERMINAL
-from aes.core.text import clip
 
 MOST_CHARACTERS = 100_000
 
 
-class Printed(Struct):
-    """What one trial has printed."""
-
-    pieces: list[str]
-    size: int = 0
-
-    def add(self, text: str) -> None:
-        if self.size < MOST_CHARACTERS:
-            self.pieces.append(text)
-        self.size += len(text)
-
-    def text(self) -> str:
-        return clip("".join(self.pieces), MOST_CHARACTERS - 1)
+PRINTED: ContextVar[io.StringIO | None] = ContextVar("aes_printed", default=None)
+"""What the current trial has printed. Nothing is added once that is `MOST_CHARACTERS` long."""
 
 
-PRINTED: ContextVar[Printed | None] = ContextVar("aes_printed", default=None)
-
-
-class _Routed:
-    def __init__(self, real: TextIO) -> None:
-        self._real = real
+class _Routed(Struct, eq=False, dict=True, weakref=True):
+    _real: TextIO
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
     def write(self, text: str) -> int:
-        if (printed := PRINTED.get()) is None:
-            return self._real.write(text)
-        printed.add(text)
-        if TERMINAL.is_in_use:
-            self._real.write(text)
-        return len(text)
+        printed = PRINTED.get()
+        if printed and printed.tell() < MOST_CHARACTERS:
+            printed.write(text)
+        return self._real.write(text) if printed is None or TERMINAL.is_in_use else len(text)
 
 
 @contextmanager

@@ -13,11 +13,11 @@ from aes.agents.loading import Agents
 from aes.capture.shared import SharedCalls
 from aes.checks.judging import Planner
 from aes.core.exchange import Exchange
-from aes.core.result import Counts, Key, Spending, Trial
+from aes.core.result import Counts, Key, Source, Spending, Trial
 from aes.llm import Models
 from aes.recording.take import Recording
 from aes.runner.deadline import Watchdog
-from aes.runner.options import SessionOptions
+from aes.runner.options import Host, SessionOptions
 from aes.settings import Settings
 
 OnTrial = Callable[[Key, int, Trial], None]
@@ -31,48 +31,38 @@ def why_uncountable(model: str) -> str:
     )
 
 
-class Ledger:
+class Ledger(Struct):
     """What recording has spent on each case, and whether `--max-cost` is used up or cannot be kept."""
 
-    def __init__(self, max_cost: float | None) -> None:
-        self._max_cost = max_cost
-        self._dollars = 0.0
-        self._by_case: dict[Key, Spending] = {}
-        self.uncountable = ""
-        """Why `--max-cost` cannot be kept. No trial starts then."""
-        self.awaits_first_bill = max_cost is not None
-        self.first_trial = asyncio.Lock()
-        """Under `--max-cost` the first live trial runs alone, to show whether its calls have a price."""
+    dollars_left: float | None
+    """None without `--max-cost`."""
+    uncountable: str = ""
+    """Why `--max-cost` cannot be kept. No trial starts then."""
+    has_a_bill: bool = False
+    first_trial: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Under `--max-cost` the first live trial runs alone, to show whether its calls have a price."""
+    _by_case: dict[Key, Spending] = {}
 
     @property
     def over_budget(self) -> bool:
         return self.dollars_left == 0
 
-    @property
-    def dollars_left(self) -> float | None:
-        if self._max_cost is None:
-            return None
-        return 0 if self.uncountable else max(self._max_cost - self._dollars, 0)
-
     def add_spending(self, spending: Spending) -> None:
         """Count what a trial or a worker has spent against `--max-cost`."""
-        self._dollars += spending.cost or 0
-        self.awaits_first_bill = False
-        if spending.unpriced and self._max_cost is not None:
-            self.uncountable = self.uncountable or why_uncountable(spending.unpriced)
+        self.has_a_bill = True
+        if self.dollars_left is not None:
+            self.dollars_left = 0 if spending.unpriced else max(self.dollars_left - (spending.cost or 0), 0)
+            self.uncountable = self.uncountable or (spending.unpriced and why_uncountable(spending.unpriced))
 
     def add_calls(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
         costs = [exchange.cost for exchange in paid if exchange.billed]
         unpriced = next(filter(None, map(providers.unpriced_model, paid)), "")
         spending = Spending(reused, len(costs), sum(cost or 0 for cost in costs), unpriced=unpriced)
         self.add_spending(spending)
-        self._by_case[key] = self.of(key) + (replace(spending, cost=None) if None in costs else spending)
+        self.add_to_case(key, replace(spending, cost=None) if None in costs else spending)
 
-    def note_saved(self, key: Key, new_trials: Counts) -> None:
-        self._by_case[key] = self.of(key) + Spending(saved=True, trials=new_trials)
-
-    def of(self, key: Key) -> Spending:
-        return self._by_case.get(key, Spending())
+    def add_to_case(self, key: Key, spending: Spending) -> None:
+        self._by_case[key] = self.close_case(key) + spending
 
     def close_case(self, key: Key) -> Spending:
         return self._by_case.pop(key, Spending())
@@ -123,5 +113,9 @@ class Resources(Struct, frozen=True, kw_only=True):
 
     @property
     def uses_main_thread(self) -> bool:
-        """Whether plain `def` agents run on the main thread."""
-        return self.watchdog.can_interrupt and self.options.prefers_main_thread
+        """Whether plain `def` agents run one trial at a time, on the main thread."""
+        options = self.options
+        is_usual = options.source is Source.REPLAY or options.host is Host.TEST_RUNNER
+        is_chosen = "concurrency" in options.settings.model_fields_set
+        is_serial = options.has_one_trial or options.settings.concurrency == 1 or (is_usual and not is_chosen)
+        return is_serial and self.watchdog.can_interrupt

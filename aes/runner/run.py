@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import difflib
 import os
-import re
 import secrets
 import signal
 import time
@@ -27,11 +26,9 @@ from aes.core.signals import STOPPING, handled
 from aes.core.text import quote
 from aes.gate.decision import Decision, decide, is_surely_fatal, undecided_warnings
 from aes.gate.summary import Summary, summarise
-from aes.history.database import save_in_new_history
 from aes.history.pooling import cases_to_flag
+from aes.history.redaction import ResultRedactor
 from aes.history.writer import Writer
-from aes.redaction.redactor import Redactor
-from aes.redaction.secrets import Secrets
 from aes.runner.options import SessionOptions
 from aes.runner.reruns import Executor, Rerunner
 from aes.runner.selection import Selection
@@ -63,18 +60,15 @@ class Finished(Struct, frozen=True):
 
 def new_run(options: SessionOptions) -> RunInfo:
     now = datetime.now(UTC)
-    settings = options.settings
-    known = Secrets()
-    known.read_environment()  # An agent's command line may hold a key.
-    redactor = Redactor(known, [re.compile(pattern) for pattern in settings.redact], options.salt, {})
-    return RunInfo(
+    info = RunInfo(
         id=f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
         source=options.source,
         started=now.isoformat(timespec="seconds"),
         complete=False,
         guard=guard_name(),
-        settings=redactor.value(settings.model_dump(mode="json", include=_KEPT_SETTINGS)),
+        settings=options.settings.model_dump(mode="json", include=_KEPT_SETTINGS),
     )
+    return ResultRedactor(options.settings).info(info)  # An agent's command line may hold a key.
 
 
 def ended(info: RunInfo, started: float, *, complete: bool = True) -> RunInfo:
@@ -114,16 +108,13 @@ async def run_suite(
     results = {case.key: case for case in done}
     baseline = session.options.baseline
     started = time.monotonic()
-    writer = Writer(session.history)
-    await writer.open(info)
+    writer = Writer(session.history, info)
 
     async def keep(case: CaseResult) -> None:
         results[case.key] = case
-        if writer.add_case(case):
-            await writer.drain()
+        await writer.add_case(case)
 
-    async def collect() -> bool:
-        """Run the cases and their reruns. Return whether every case was run."""
+    async def collect() -> None:
         left = [item for item in selection if item[1].key not in results] if done else selection
 
         async def deliver(case: CaseResult) -> None:
@@ -132,14 +123,9 @@ async def run_suite(
             if fail_fast and is_surely_fatal(case, baseline):
                 raise _FailedFast
 
-        try:
-            with progress(len(selection.cases) - len(done), "Cases") as advance:
-                await executor.run(left, deliver, writer.add_trial)
-        except _FailedFast:
-            return False
-        rerunner = Rerunner(session, executor, len(selection.cases), say)
-        await rerunner.settle(selection, list(results.values()), keep)
-        return True
+        with progress(len(selection.cases) - len(done), "Cases") as advance:
+            await executor.run(left, deliver, writer.add_trial)
+        await Rerunner(session, executor, len(selection.cases), say).settle(selection, list(results.values()), keep)
 
     def so_far(*, complete: bool) -> Run:
         return Run(ended(info, started, complete=complete), sorted(results.values(), key=lambda case: case.position))
@@ -148,7 +134,7 @@ async def run_suite(
     running = asyncio.ensure_future(collect())
     with stopping_on_signals(running) as signalled:
         await asyncio.wait([running])
-        complete = not running.cancelled() and not running.exception() and running.result()
+        complete = not running.cancelled() and not running.exception()
         run = so_far(complete=complete)
         gate = decide(run, baseline)
         summary = summarise(run)
@@ -157,13 +143,9 @@ async def run_suite(
         if complete:
             run.warn(*undecided_warnings(gate.diff))
             run.warn(*_unoffered_tool_warnings(run, selection.cases, session.resources.planner))
-        await writer.close(run, summary, cases_to_flag(run, gate.diff))
-    if not running.cancelled():
+        run.warn(writer.close(run, summary, cases_to_flag(run, gate.diff)))
+    with contextlib.suppress(asyncio.CancelledError, _FailedFast):
         running.result()
-    if writer.met_damage:
-        run.warn(save_in_new_history(session.history.path, run, cases_to_flag(run, gate.diff)))
-    else:
-        run.warn(writer.error)
     return Finished(run, gate, summary, bool(signalled))
 
 

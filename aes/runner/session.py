@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from statistics import mode
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -40,7 +40,7 @@ from aes.providers.environment import fill_in
 from aes.recording.file import recording_files
 from aes.recording.lookup import Rules
 from aes.runner import printing
-from aes.runner.case import CaseRun, run_again, run_live, run_replay, skipped, unrun, with_problem
+from aes.runner.case import CaseRun, run_live, run_replay, skipped, unrun, with_problem
 from aes.runner.deadline import Watchdog
 from aes.runner.options import Host, ProgramObjects, SessionOptions
 from aes.runner.resources import Ledger, OnTrial, Resources, Slots
@@ -105,7 +105,7 @@ class Session:
         self.guard_warning = supervision.start(self.resources.shared.group) if options.host is Host.COMMAND else ""
         """What the network guard misses. The kernel's cannot be removed, so only aes's own process gets it."""
         self._entries: list[ExitStack] = []
-        self._has_plugins = False
+        self._load_plugins = cache(partial(_load_plugins, settings, self.resources.tools))
         self.own_output: Callable[[], AbstractContextManager[None]] = nullcontext
         """Gives a context in which standard output is aes's own, and not captured."""
 
@@ -124,9 +124,7 @@ class Session:
                 lasts = self.options.host is Host.COMMAND and self.options.source is Source.REPLAY
                 scope = _UNTIL_EXIT if lasts else stack
                 scope.enter_context(use_tape_by_default(TapeContext(shared.tape, Channel.AGENT)))
-            if not self._has_plugins:
-                self._load_plugins()
-                self._has_plugins = True
+            self._load_plugins()
             self._entries.append(stack.pop_all())
         return self
 
@@ -195,9 +193,8 @@ class Session:
 
         async def run_and_deliver(item: tuple[int, Case]) -> None:
             position, case = item
-            run = await self.run_case(case, reruns[case.key] if reruns else None)
-            result = replace(run.result, position=position)
-            del run  # A slow `deliver` must not keep its calls in memory.
+            result = (await self.run_case(case, reruns[case.key] if reruns else None)).result
+            result = replace(result, position=position)
             delivered.append(result)
             await deliver(result)
             if not (result.trials and result.trials[0].turns):  # It waited for nothing, so a signal could not get in.
@@ -210,7 +207,7 @@ class Session:
     async def run_case(self, case: Case, reruns: int | None = None) -> CaseRun:
         """Replay, run or record one case, inside `for_each`. What goes wrong is in its result, and is never raised.
 
-        With `reruns`, the case only gets so many more live trials: see `run_again`.
+        With `reruns`, the case only gets so many more live trials: see `run_live`.
         """
         resources = self.resources
         source = resources.options.source
@@ -218,12 +215,10 @@ class Session:
             return CaseRun(skipped(case, source))
         plan = resources.planner.plan(case)
         try:
-            if reruns is not None:
-                return CaseRun(await run_again(resources, case, plan, reruns))
+            if source is Source.LIVE or reruns is not None:
+                return CaseRun(await run_live(resources, case, plan, reruns))
             if source is Source.REPLAY:
                 return await run_replay(resources, case, plan)
-            if source is Source.LIVE:
-                return CaseRun(await run_live(resources, case, plan))
         except AesError as error:
             return CaseRun(unrun(case, Problem(ProblemKind.HARNESS, str(error)), source))
         from aes.runner.record.recorder import record_case
@@ -282,32 +277,32 @@ class Session:
         if "loop" in vars(self):
             self.loop.close()
 
-    def _load_plugins(self) -> None:
-        settings = self.settings
-        root = settings.root
 
-        def add_tool(name: str) -> None:
-            function = load_object(name, root)
-            self.resources.tools.setdefault(getattr(function, "__name__", name), function)
+def _load_plugins(settings: Settings, tools: dict[str, Callable[..., Any]]) -> None:
+    """Import what the settings name, and add their `tools` to these. `InvalidInput` lists every failure."""
 
-        loaders: dict[str, Callable[[str], object]] = {
-            "recorded_tools": lambda name: intercept(name, root, recorded=True),
-            "watched_tools": lambda name: intercept(name, root, recorded=False),
-            "plugins": lambda name: load_module(name, root),
-            "tools": add_tool,
-        }
-        diagnostics = []
-        for setting, load_one in loaders.items():
-            for name in getattr(settings, setting):
-                try:
-                    load_one(name)
-                except AesError as error:
-                    diagnostics.append(settings.diagnostic((setting,), f"{setting}: {error}"))
-                except (Exception, SystemExit) as error:
-                    message = f'{setting}: importing "{name}" failed:\n{user_traceback(error, root)}'
-                    diagnostics.append(settings.diagnostic((setting,), message))
-        if diagnostics:
-            raise InvalidInput(diagnostics)
+    def add_tool(name: str, root: Path) -> None:
+        function = load_object(name, root)
+        tools.setdefault(getattr(function, "__name__", name), function)
+
+    loaders: dict[str, Callable[[str, Path], object]] = {
+        "recorded_tools": partial(intercept, recorded=True),
+        "watched_tools": partial(intercept, recorded=False),
+        "plugins": load_module,
+        "tools": add_tool,
+    }
+    diagnostics = []
+    for setting, load_one in loaders.items():
+        for name in getattr(settings, setting):
+            try:
+                load_one(name, settings.root)
+            except AesError as error:
+                diagnostics.append(settings.diagnostic((setting,), f"{setting}: {error}"))
+            except (Exception, SystemExit) as error:
+                message = f'{setting}: importing "{name}" failed:\n{user_traceback(error, settings.root)}'
+                diagnostics.append(settings.diagnostic((setting,), message))
+    if diagnostics:
+        raise InvalidInput(diagnostics)
 
 
 def into(results: dict[Key, CaseResult]) -> Deliver:

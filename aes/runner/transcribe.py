@@ -14,7 +14,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, field
 from msgspec.structs import replace
 
 from aes import providers
@@ -63,22 +63,19 @@ class _Call(Struct, frozen=True):
     offers_tools: bool
 
 
-class Transcriber:
+class Transcriber(Struct):
     """Builds one transcript, turn by turn.
 
     `observed` is None for an agent whose tools aes cannot watch. `invented` is a reply that `aes faults` made up. A
     tool call in it counts only if the agent answered it.
     """
 
-    def __init__(
-        self, observed: Observed | None, simulation: Simulation | None = None, invented: Reply | None = None
-    ) -> None:
-        self.turns: list[Turn] = []
-        self._observed = observed
-        self._invented = invented
-        self._simulation = simulation
-        self._requests = _RequestLog()
-        self._calls: list[_Call] = []
+    observed: Observed | None
+    simulation: Simulation | None = None
+    invented: Reply | None = None
+    turns: list[Turn] = []
+    _requests: "_RequestLog" = field(default_factory=lambda: _RequestLog())
+    _calls: list[_Call] = []
 
     def transcript(self, printed: str = "") -> Transcript:
         """The transcript of the turns so far."""
@@ -89,8 +86,8 @@ class Transcriber:
             printed=printed,
             tool_lists=self._requests.stored_tool_lists(),
             request_options=tuple(map(without_binary, self._requests.options)),
-            persona=_persona_text(self._simulation.persona) if self._simulation else "",
-            goal=self._simulation.goal.objective if self._simulation else "",
+            persona=_persona_text(self.simulation.persona) if self.simulation else "",
+            goal=self.simulation.goal.objective if self.simulation else "",
         )
 
     def add(
@@ -120,7 +117,7 @@ class Transcriber:
         runs = [run for run in runs if not run.call.unasked]
         refused_prompt = self._read_prompt(refused, requested) if refused else None
         # An answer that was recorded alone has no runs now, and says itself which calls did not run.
-        observed = (self._observed if calls else None) or {}
+        observed = (self.observed if calls else None) or {}
         has_tool_calls = exchanges or runs or notes.tool_calls or response.tool_calls
         turn = Turn(
             input=message,
@@ -143,7 +140,7 @@ class Transcriber:
             noted = [*noted, *_spots_of_children(calls, turn, observed)]
         if calls or noted or metadata:
             turn = _with_blind_spots(turn, calls, response, noted, observed)
-        if self._observed is None and turn.blind_spots:
+        if self.observed is None and turn.blind_spots:
             spots = (replace(spot, remedy=_OFFER) if spot.remedy == _WATCH else spot for spot in turn.blind_spots)
             turn = replace(turn, blind_spots=tuple(spots))
         self.turns.append(turn)
@@ -181,7 +178,7 @@ class Transcriber:
                 _add_requested(requested, answer.tool_calls)
         # An invented call that the agent answered has been replaced by a copy with its result, and so stays.
         invented = {
-            id(tool) for call in calls if call.exchange.reply is self._invented for tool in call.answer.tool_calls
+            id(tool) for call in calls if call.exchange.reply is self.invented for tool in call.answer.tool_calls
         }
         return calls, [tool for tool in requested if id(tool) not in invented]
 
@@ -267,20 +264,19 @@ class _EarlierCall(Struct, frozen=True):
     messages: tuple[Message, ...]
 
 
-class _RequestLog:
+class _RequestLog(Struct):
     """The requests of one trial. Each stores only what is new in it, so that a transcript grows in linear size.
 
     System prompts, lists of tools and options are each kept once, and a request names them by index.
     """
 
-    def __init__(self) -> None:
-        self.system_prompts: dict[str, int] = {}
-        self.schemas: JsonObject = {}
-        self.options: list[JsonObject] = []
-        self._tool_lists: list[OfferedTools] = []
-        self._calls = 0
-        self._latest: dict[str, _EarlierCall] = {}
-        """The latest call of each conversation, by its first message. Sub-agents have conversations of their own."""
+    system_prompts: dict[str, int] = {}
+    schemas: JsonObject = {}
+    options: list[JsonObject] = []
+    _tool_lists: list[OfferedTools] = []
+    _calls: int = 0
+    _latest: dict[str, _EarlierCall] = {}
+    """The latest call of each conversation, by its first message. Sub-agents have conversations of their own."""
 
     def note(self, prompt: Prompt) -> None:
         """Keep a request's system prompt and tool schemas."""
@@ -379,8 +375,7 @@ def _all_tool_calls(
     calls = [call for call in requested if not (call.newly_read or _is_reported_too(call, reported))]
     # Calls that ran keep the place and the arguments that they had when their take was recorded.
     for ran in (notes.tool_calls, recorded, reported, [call for call in requested if call.newly_read]):
-        if ran:
-            _merge(calls, ran)
+        _merge(calls, ran)
     if runs:
         calls = _with_watched_runs(calls, runs, model_calls, exchanges)
     seen = [*recorded, *(run.call for run in runs)]
@@ -545,9 +540,6 @@ def _reported_call(call: Any) -> ToolCall:
 _REPORT = "Have the agent report what it did with aes.Response(tool_calls=…, usage=…)"
 _WATCH = "List the tools in watched_tools, so that aes sees whether they run"
 _OFFER = "Offer the tools through the model's API, so that aes sees each call"
-_UNREPORTED = BlindSpot(
-    "this agent does not report its tool calls", "An http agent's file can name them with `tool_calls`"
-)
 _SEVERAL_CALLS = "multi_tool_use.parallel"
 """A tool that OpenAI's models make up, to wrap their calls of real ones."""
 _RECIPIENT = re.compile(r'"recipient_name": ?"(?:functions\.)?([\w-]+)"')
@@ -562,7 +554,11 @@ def _with_blind_spots(
     if isinstance(response.tool_calls, list) or response.tool_calls:
         spots = list(_after_report(spots, Hidden.TOOL_CALLS))
     if response.metadata == UNREPORTED_TOOLS:
-        spots.append(_UNREPORTED)
+        spots.append(
+            BlindSpot(
+                "this agent does not report its tool calls", "An http agent's file can name them with `tool_calls`"
+            )
+        )
     spots += noted
     if response.usage is not None and any(Hidden.USAGE in spot.hides for spot in spots):
         spots = list(_after_report(spots, Hidden.USAGE))
@@ -586,6 +582,13 @@ def _after_report(spots: Iterable[BlindSpot], reported: Hidden) -> Iterator[Blin
             yield replace(spot, hides=hides)
 
 
+def _hiding(tools: Iterable[str], reason: str, remedy: str = _WATCH, *, is_sure: bool = True) -> Iterator[BlindSpot]:
+    """The blind spot that hides these tools, if there are any. `{tools}` in the reason stands for their names."""
+    names = tuple(sorted(tools))
+    if names:
+        yield BlindSpot(reason.replace("{tools}", ", ".join(names)), remedy, names=names, low_confidence=not is_sure)
+
+
 def _spots_of_call(call: _Call, output: str, observed: Collection[str]) -> Iterator[BlindSpot]:
     answer = call.answer
     request = call.exchange.request
@@ -595,9 +598,8 @@ def _spots_of_call(call: _Call, output: str, observed: Collection[str]) -> Itera
             yield BlindSpot(reason, _REPORT, (Hidden.USAGE,))
             return
         yield BlindSpot(reason, _REPORT, (Hidden.TOOL_CALLS, Hidden.USAGE))
-        text = b"".join(call.exchange.reply.chunks()).decode(errors="replace")
-        if names := sorted(set(_NAME_IN_DATA.findall(text)).difference(observed)):
-            yield BlindSpot(f"{reason}, which names the tool", _WATCH, names=tuple(names), low_confidence=True)
+        named = _NAME_IN_DATA.findall(b"".join(call.exchange.reply.chunks()).decode(errors="replace"))
+        yield from _hiding(set(named).difference(observed), f"{reason}, which names the tool", is_sure=False)
     seen = {*observed, *(tool.name for tool in answer.tool_calls)}
     # Some servers put the whole of a reply in its reasoning.
     if text := answer.text or ("" if answer.tool_calls else answer.reasoning):
@@ -605,31 +607,24 @@ def _spots_of_call(call: _Call, output: str, observed: Collection[str]) -> Itera
     for tool in answer.tool_calls:
         if tool.name.endswith(_SEVERAL_CALLS):
             reason = f"the model calls tools through {tool.name}, and aes cannot see whether the agent runs them"
-            if names := sorted(set(_RECIPIENT.findall(dumps(tool.arguments))) - seen):
-                yield BlindSpot(reason, _WATCH, names=tuple(names))
+            yield from _hiding(set(_RECIPIENT.findall(dumps(tool.arguments))) - seen, reason)
 
 
 def _spots_of_children(calls: Sequence[_Call], turn: Turn, observed: Collection[str]) -> Iterator[BlindSpot]:
     """Yield the blind spots for watched tools that the model's code may have called in a child process."""
-    listed = {call.name for call in turn.tool_calls}
+    unlisted = set(observed).difference(call.name for call in turn.tool_calls)
     for call in calls:
         written, _ = _tools_named_in(call.answer.text, turn.text, has_native_tools=call.offers_tools)
-        if names := sorted(written.intersection(observed) - listed):
-            reason = (
-                f"the model calls {', '.join(names)} in its text, and the agent started a process that may run that"
-            )
-            yield BlindSpot(reason, "Run the model's code in the agent's own process", names=tuple(names))
+        reason = "the model calls {tools} in its text, and the agent started a process that may run that"
+        yield from _hiding(written & unlisted, reason, "Run the model's code in the agent's own process")
 
 
 def calls_in_text(text: str, answer: str, seen: set[str], *, has_native_tools: bool) -> Iterator[BlindSpot]:
     """The blind spots for tools, other than those `seen`, that a model calls in its text. `answer` is the turn's."""
     sure, possible = _tools_named_in(text, answer, has_native_tools=has_native_tools)
-    if names := sorted(sure - seen):
-        reason = f"the model calls {', '.join(names)} in its text, and aes cannot see whether the agent runs that"
-        yield BlindSpot(reason, _WATCH, names=tuple(names))
-    if names := sorted(possible - seen):
-        reason = "the model's text may be a call of it, and aes cannot see whether the agent runs that"
-        yield BlindSpot(reason, _WATCH, names=tuple(names), low_confidence=True)
+    unseen = "and aes cannot see whether the agent runs that"
+    yield from _hiding(sure - seen, f"the model calls {{tools}} in its text, {unseen}")
+    yield from _hiding(possible - seen, f"the model's text may be a call of it, {unseen}", is_sure=False)
 
 
 # Tool calls that a model writes in its text, where no API marks them

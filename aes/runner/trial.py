@@ -6,11 +6,12 @@ A single input, a script of turns and a simulated user are the same loop. Start 
 import asyncio
 import bdb
 import dataclasses
+import io
 import itertools
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
@@ -19,7 +20,7 @@ from msgspec.structs import replace
 from aes.agents.base import History, Respond, TrialContext
 from aes.agents.loading import NO_AGENT
 from aes.capture import supervision
-from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
+from aes.capture.current import TAPE_CONTEXT, TapeContext, assigned, use_tape
 from aes.capture.direct import taped
 from aes.capture.marking import OBSERVED_TOOLS
 from aes.capture.offered_tools import WATCH, ToolWatch, no_such_tool
@@ -41,7 +42,7 @@ from aes.core.result import Drift, Source, Trial
 from aes.core.text import clip, digest, dumps, jsonable, printable
 from aes.core.transcript import Response, ToolRun, Transcript, Turn, with_blind_spots
 from aes.core.workspace import Workspace
-from aes.recording.file import DamagedRecording, read_recording, recording_path
+from aes.history.baseline import readable_recording
 from aes.recording.take import Take
 from aes.redaction.redactor import Redactor
 from aes.replay import answer_reply, answer_request
@@ -49,7 +50,7 @@ from aes.runner import spans
 from aes.runner.conclude import result_of
 from aes.runner.deadline import Deadline
 from aes.runner.outcomes import note_outcomes, other_outcomes
-from aes.runner.printing import PRINTED, Printed
+from aes.runner.printing import MOST_CHARACTERS, PRINTED
 from aes.runner.resources import Resources
 from aes.runner.transcribe import Transcriber
 
@@ -57,7 +58,6 @@ if TYPE_CHECKING:
     from aes.runner.simulation import SimulatedUser
 
 T = TypeVar("T")
-_NO_RESPONSE = Response("")
 _AGENT_FILE = "agent file"
 _GIVEN = "tool results"
 _WATCHED = "watched tools"
@@ -103,9 +103,10 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
 
     Whatever the agent or a judge does wrong is in the result. Only `OverBudget` is raised.
     """
-    if policy.live_channels and resources.ledger.awaits_first_bill:
-        async with resources.ledger.first_trial:
-            if resources.ledger.awaits_first_bill:
+    ledger = resources.ledger
+    if policy.live_channels and ledger.dollars_left is not None and not ledger.has_a_bill:
+        async with ledger.first_trial:
+            if not ledger.has_a_bill:
                 return await _run_with_retries(resources, case, plan, policy, salt)
     return await _run_with_retries(resources, case, plan, policy, salt)
 
@@ -121,11 +122,8 @@ async def _run_with_retries(resources: Resources, case: Case, plan: Plan, policy
             if policy.live_channels and not retries and resources.ledger.over_budget:
                 raise OverBudget
             tape = resources.shared.group.open_tape(*_with_old_tools(resources, case, policy, salt), case.key)
-            token = threads.ON_MAIN_THREAD.set(on_main_thread)
-            try:
+            with assigned({threads.ON_MAIN_THREAD: on_main_thread}):
                 attempt = await _Conversation(resources, case, plan, tape).attempt()
-            finally:
-                threads.ON_MAIN_THREAD.reset(token)
         paid += attempt.log.paid
         # A slow replay may have paid for an import, or waited for other trials.
         is_slow = any(SLOW_REPLAY in verdict.reason for verdict in attempt.trial.verdicts)
@@ -141,7 +139,7 @@ async def _run_with_retries(resources: Resources, case: Case, plan: Plan, policy
         policy = policy.for_retry(tape.redacted())
         await asyncio.sleep(wait)
         retries += 1
-    if policy.live_channels and resources.options.counts_spending:
+    if policy.live_channels and (resources.options.source is Source.RECORD or resources.options.variant):
         reused = tuple(each for each in attempt.log.reused if each.request.api or each.request.kind is Kind.MODEL)
         if retries:  # What an earlier attempt paid for is no saving.
             reused = tuple(each for each in reused if all(each.request != other.request for other in paid))
@@ -154,10 +152,7 @@ def _with_old_tools(resources: Resources, case: Case, policy: TapePolicy, salt: 
     if not resources.options.reuse_tools or Channel.AGENT not in policy.live_channels:
         return policy, salt
     if case.key not in resources.old_recordings:
-        resources.old_recordings[case.key] = None
-        with suppress(DamagedRecording):
-            path = recording_path(resources.settings.recordings_path, case.key)
-            resources.old_recordings[case.key] = read_recording(path)
+        resources.old_recordings[case.key] = readable_recording(resources.settings, case.key)
     old = resources.old_recordings[case.key]
     return ReuseTools(policy, old.takes if old else ()), old.salt if old else salt
 
@@ -183,7 +178,7 @@ class _Conversation:
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)
         self.transcriber = Transcriber(self._observed, case.simulate, tape.policy.invented)
-        self.printed = Printed([])
+        self.printed = io.StringIO()
         self.ending = ""
         self.error: BaseException | None = None
         self._is_users_turn = False
@@ -208,7 +203,7 @@ class _Conversation:
             tape.stop()
             raise
         supervision.settle()
-        transcript = self.transcriber.transcript(self.printed.text() if self.printed.size else "")
+        transcript = self.transcriber.transcript(clip(self.printed.getvalue(), MOST_CHARACTERS - 1))
         for problem in self._problems(transcript):
             tape.report(problem)
         tape.answers_only = tape.answers_only or self._setup.answers_only
@@ -229,8 +224,7 @@ class _Conversation:
         turns = [[turn.user, turn.expect] for turn in case.turns or ()]
         tape.redactor.value([case.input, case.context, case.expect, turns])
         patterns_only = Redactor(None, tape.rules.patterns, "", {})
-        recorded = () if tape.policy.live_channels else tape.recorded.exchanges
-        if any(patterns_only.exchange(exchange) != exchange for exchange in recorded):
+        if not tape.policy.live_channels and any(patterns_only.exchange(old) != old for old in tape.recorded.exchanges):
             tape.warn("The recording holds text that `redact` matches. Hide it with: aes redact")
 
     async def _run_with_setup(self) -> None:
@@ -335,41 +329,35 @@ class _Conversation:
         self._runs_listed += len(runs)
         return list(filter(self._watch.counts, runs))
 
-    def _check_agent_file(self) -> None:
-        """Make recorded answers stale if the agent's file has changed since."""
-        if definition := self._setup.definition:
-            recorded = self.tape.recorded
-            has_answers = any(exchange.request.kind is Kind.ANSWER for exchange in recorded.exchanges)
-            changed = recorded.recorded_choices.get(_AGENT_FILE, definition) != definition
-            if changed and has_answers and self.tape.replays(Channel.AGENT):
-                raise self.tape.refuse(Channel.AGENT, Drift("the agent's file changed"))
-            self.tape.record_choice(_AGENT_FILE, definition)
-
-    def _check_watched_tools(self) -> None:
-        """Make recorded answers stale if a tool is watched now that was not then, as they lack its calls."""
-        watched = self.resources.settings.watched_tools
-        if not (watched and self._setup.answers_only) or self.case.agent == NO_AGENT or self._setup.definition:
-            return
-        if self.tape.replays(Channel.AGENT):
-            recorded = self.tape.choice(_WATCHED, "").splitlines()
-            for name in (name for name in watched if name not in recorded):
-                raise self.tape.refuse(Channel.AGENT, Drift(f"the answers were recorded before {name} was watched"))
-        else:
-            self.tape.record_choice(_WATCHED, "\n".join(watched))
-
-    def _check_given_results(self) -> None:
-        """Make recorded answers stale if the case's `tool_results` have changed since."""
+    def _changes_since_answers(self) -> Iterator[str]:
+        """Record what the answers depend on besides their requests, and yield how that differs from the take's."""
+        tape = self.tape
+        then = tape.recorded.recorded_choices
         if self._setup.answers_only:
-            now = digest(dumps(self.case.tool_results)) if self.case.tool_results else ""
-            if self.tape.replays(Channel.AGENT) and self.tape.recorded.recorded_choices.get(_GIVEN, "") != now:
-                raise self.tape.refuse(Channel.AGENT, Drift("the case's tool_results changed"))
-            if now:
-                self.tape.record_choice(_GIVEN, now)
+            given = digest(dumps(self.case.tool_results)) if self.case.tool_results else ""
+            if then.get(_GIVEN, "") != given:
+                yield "the case's tool_results changed"
+            if given:
+                tape.record_choice(_GIVEN, given)
+        if definition := self._setup.definition:
+            has_answers = any(exchange.request.kind is Kind.ANSWER for exchange in tape.recorded.exchanges)
+            if has_answers and then.get(_AGENT_FILE, definition) != definition:
+                yield "the agent's file changed"
+            tape.record_choice(_AGENT_FILE, definition)
+        elif (
+            self._setup.answers_only and self.case.agent != NO_AGENT and (watched := tape.rules.settings.watched_tools)
+        ):
+            were_watched = tape.choice(_WATCHED, "").splitlines()
+            yield from (
+                f"the answers were recorded before {name} was watched" for name in watched if name not in were_watched
+            )
+            if not tape.replays(Channel.AGENT):
+                tape.record_choice(_WATCHED, "\n".join(watched))
 
     async def _talk(self) -> None:
-        self._check_given_results()
-        self._check_agent_file()
-        self._check_watched_tools()
+        for change in self._changes_since_answers():
+            if self.tape.replays(Channel.AGENT):
+                raise self.tape.refuse(Channel.AGENT, Drift(change))
         turns = self.transcriber.turns
         script = iter([turn.user for turn in self.case.turns] if self.case.turns else [self.case.input])
         user = None
@@ -431,7 +419,7 @@ class _Conversation:
         started = _live_clock(tape)
         watch = spans.Watch() if self.plan.reads_spans else None
         answer = self._recorded_answer if self._setup.answers_only else self._answer
-        response = _NO_RESPONSE
+        response = Response("")
         try:
             with self.deadline:
                 response = await answer(message, history)
@@ -444,18 +432,15 @@ class _Conversation:
             tape.abandon_calls()
             supervision.settle()
             exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
-            notes = self._context.notes.taken()
-            spans_seen = watch.end() if watch else ()
-            runs = self._unlisted_runs()
             transcriber.add(
                 message,
                 response,
                 exchanges,
-                notes,
+                self._context.notes.taken(),
                 seconds,
-                spans_seen,
+                watch.end() if watch else (),
                 tape.take_blind_spots(),
-                runs,
+                self._unlisted_runs(),
                 has_children=tape.has_children,
                 refused=tape.refused,
             )
@@ -520,10 +505,9 @@ class _Conversation:
             message = "the agent returned None, and the case checks its answer"
             self.tape.report(Problem(ProblemKind.CRASH, message, 'Return the answer, or "" for none'))
         context = self._context
-        transcript = self.transcriber.transcript()
         evidence = Evidence(
             self.case,
-            transcript,
+            self.transcriber.transcript(),
             turns,
             context.settings,
             self.tape,

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from datetime import datetime
 
 from aes.agents.fixtures import Fixture, open_fixtures
+from aes.capture.current import assigned
 from aes.capture.tape import Tape
 from aes.capture.tool_files import FILES, ToolFiles
 from aes.core import wall_clock
@@ -16,8 +17,6 @@ from aes.core.seeded_random import SEEDED_RANDOM, SeededRandom
 from aes.core.workspace import Workspace
 from aes.runner.workspace import open_workspace
 from aes.settings import Settings
-
-_SEED = "random seed"
 
 
 @asynccontextmanager
@@ -33,7 +32,7 @@ async def trial_setup(
     async with AsyncExitStack() as stack:
         if case.workspace is not None:
             workspace = await stack.enter_async_context(open_workspace(case, settings, tape, timeout))
-            stack.callback(FILES.reset, FILES.set(ToolFiles(workspace.root, tape.redactor)))
+            stack.enter_context(assigned({FILES: ToolFiles(workspace.root, tape.redactor)}))
         if settings.pick("clock", case.clock) == "recorded":
             stack.enter_context(_recorded_clock(tape))
         if fixtures:
@@ -49,9 +48,6 @@ def _recorded_clock(tape: Tape) -> Iterator[None]:
     take = tape.recorded
     is_replayed = tape.replays(Channel.AGENT) and take.at
     start = datetime.fromisoformat(take.at) if is_replayed else tape.started.replace(microsecond=0)
-    token = SEEDED_RANDOM.set(SeededRandom(tape.choice(_SEED, take.id or secrets.token_hex(8))))
-    try:
-        with wall_clock.starting_at(start):
-            yield
-    finally:
-        SEEDED_RANDOM.reset(token)
+    seed = tape.choice("random seed", take.id or secrets.token_hex(8))
+    with assigned({SEEDED_RANDOM: SeededRandom(seed)}), wall_clock.starting_at(start):
+        yield

@@ -35,18 +35,10 @@ from aes.settings import VariantForm, load_settings
 
 _THE_VERSIONS_OWN = ("agent", "tools", "fixtures", "recorded_tools")
 """The settings that are read from the version's file, unless a flag or a variable gives them."""
-_TOO_LARGE = "that version needs {}, and aes copies only {} MB of what git ignores. Keep it outside the repository."
-_INSTALLED = "that version imports today's code from {}. Install the project with: pip install -e"
-_ABSOLUTE = "that version reads today's {} by an absolute path. Build the path from `__file__` or the working folder."
-_BUILT = "{} is today's build, which git ignores. Run the agent from its source, as `go run` or `tsx` does."
 
 
 class CannotImport(AesError):
     """The version does not load, which says nothing of its cases."""
-
-
-class NotIsolated(AesError):
-    """The version used a file that is not its own, so its trials are not those of the version."""
 
 
 class Version:
@@ -80,8 +72,8 @@ class Version:
         (copy.scratch / "sitecustomize.py").write_text(startup, "utf-8")
         warm.launcher().start_parent(root)
         self._worker = WorkerProcess(may_fork=not installed)  # The warm parent takes those for libraries.
-        options = replace(options, baseline=None, variant=options.variant or VariantForm())
-        self._pool = WorkerPool(session, [self._worker], options, partial(_open_session, places, _judges()))
+        self._options = replace(options, baseline=None, variant=options.variant or VariantForm())
+        self._pool = WorkerPool(session, [self._worker], self._options, partial(_open_session, places, _judges()))
 
     async def change(self, files: Mapping[Path, bytes | None]) -> None:
         """Become the version that differs from the first in these files, named as in the checkout. None removes one."""
@@ -92,7 +84,7 @@ class Version:
     async def run(
         self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
     ) -> None:
-        """Run the cases, as `Session.run` does. Raises `CannotImport` or `NotIsolated`."""
+        """Run the cases, as `Session.run` does. Raises `AesError` if the version does not load or is not isolated."""
 
         async def deliver_if_isolated(result: CaseResult) -> None:
             self._check_isolation()
@@ -105,8 +97,7 @@ class Version:
 
         Raises as `run` does, and `AesError` if the process dies.
         """
-        assert self._pool.options
-        options = replace(self._pool.options, source=source)
+        options = replace(self._options, source=source)
         batch = Batch(options, list(enumerate(cases)), jobs=jobs, open_session=self._pool.open_session)
         await self._pool.stop()
         try:
@@ -121,12 +112,22 @@ class Version:
         self._copy.remove()
 
     def _check_isolation(self) -> None:
+        """Raise `AesError` if the version used a file that is not its own, so that its trials are not the version's."""
+        copy = self._copy
         for path in map(Path, os.fsdecode(self._log.read_bytes()).splitlines()):
-            if path in self._copy.too_large:
-                raise NotIsolated(_TOO_LARGE.format(path.relative_to(self._copy.top), MOST_IGNORED_BYTES // 2**20))
-            if is_library(str(path)) or self._copy.checkout not in path.parents:
-                raise NotIsolated(_INSTALLED.format(path))
-            raise NotIsolated(_ABSOLUTE.format(path.relative_to(self._copy.checkout)))
+            if path in copy.too_large:
+                raise AesError(
+                    f"that version needs {path.relative_to(copy.top)}, and aes copies only "
+                    f"{MOST_IGNORED_BYTES // 2**20} MB of what git ignores. Keep it outside the repository."
+                )
+            if is_library(str(path)) or copy.checkout not in path.parents:
+                raise AesError(
+                    f"that version imports today's code from {path}. Install the project with: pip install -e"
+                )
+            raise AesError(
+                f"that version reads today's {path.relative_to(copy.checkout)} by an absolute path. "
+                "Build the path from `__file__` or the working folder."
+            )
 
 
 class _TodaysPlanner(Planner):
@@ -186,7 +187,9 @@ def _refuse_todays_build(agent: str, root: Path, todays_root: Path, to_copy: red
         file, original = root / word, str(todays_root / word)
         is_program = os.path.isfile(file) and (os.access(file, os.X_OK) or file.suffix in (".js", ".mjs", ".jar"))
         if is_program and root in file.resolve().parents and to_copy.moved(original) == original:
-            raise AesError(_BUILT.format(word))
+            raise AesError(
+                f"{word} is today's build, which git ignores. Run the agent from its source, as `go run` or `tsx` does."
+            )
 
 
 def _import_judges(
@@ -197,8 +200,7 @@ def _import_judges(
     What they import beyond that is today's, and is then put out of the agent's reach.
     """
     before, search = set(sys.modules), list(sys.path)
-    position = sys.meta_path.index(to_copy)
-    sys.meta_path[position] = to_checkout = redirect.Redirect(places["copy"], places["checkout"])
+    sys.meta_path[sys.meta_path.index(to_copy)] = to_checkout = redirect.Redirect(places["copy"], places["checkout"])
     for name in modules:
         is_imported = name.endswith(".py") and to_copy.moved(str(root / name)) in warm.module_files(before).values()
         if not is_imported:

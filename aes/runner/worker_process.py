@@ -8,7 +8,7 @@ import functools
 import pickle
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -62,14 +62,12 @@ class BatchEnded(Struct, frozen=True):
     """One for each job."""
 
 
-class WorkerDied(Struct, frozen=True):
+class WorkerDied(AesError):
     """The last message about a batch that was not finished."""
 
-    reason: str
 
-
-Message = CaseResult | tuple[Key, int, Trial] | BatchEnded | WorkerDied | AesError
-"""A finished case, a finished trial of an unfinished case, or one of three ends."""
+Message = CaseResult | tuple[Key, int, Trial] | BatchEnded | AesError
+"""A finished case, a finished trial of an unfinished case, or the batch's end."""
 
 
 @dataclass
@@ -102,10 +100,10 @@ class WorkerProcess:
 
     async def ask(self, batch: Batch) -> Sequence[Any]:
         """Return the answers of the batch's jobs. Raises `AesError` where the worker gives none."""
-        *_, last = await threads.run(lambda: list(self.run(batch)))
+        *_, last = await threads.call(list, self.run(batch))
         if isinstance(last, BatchEnded):
             return last.answers
-        raise last if isinstance(last, AesError) else AesError(last.reason)
+        raise last
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -120,10 +118,3 @@ class WorkerProcess:
 def send(pipe: IO[bytes], message: Any) -> None:
     pipe.write(pickle.dumps(message))
     pipe.flush()
-
-
-async def in_thread(messages: Iterator[Message]) -> AsyncIterator[Message]:
-    """Yield the messages of an iterator that blocks."""
-    with threads.one_thread() as thread:
-        while (message := await threads.run(lambda: next(messages, None), thread)) is not None:
-            yield message

@@ -34,15 +34,7 @@ from aes.runner.case import unrun
 from aes.runner.options import SessionOptions
 from aes.runner.resources import OnTrial
 from aes.runner.session import Deliver, Session, Work
-from aes.runner.worker_process import (
-    Batch,
-    BatchEnded,
-    Message,
-    WorkerDied,
-    WorkerProcess,
-    in_thread,
-    send,
-)
+from aes.runner.worker_process import Batch, BatchEnded, Message, WorkerDied, WorkerProcess, send
 
 _LARGEST_BATCH = 200
 
@@ -65,21 +57,22 @@ class WorkerPool:
         options = _share_limits(self.options or self.session.options, len(self.workers))
         waiting = deque(work)
         suspects: deque[tuple[int, Case]] = deque()  # A worker died in one of these, so each is run alone.
-        delivered: list[CaseResult] = []
+        delivered: dict[Key, CaseResult] = {}
 
         async def keep_busy(worker: WorkerProcess | ClusterWorker) -> None:
             while waiting or suspects:
                 is_alone = bool(suspects)
                 taken = [suspects.popleft()] if is_alone else self._take_batch(waiting, options)
                 unfinished = {case.key: (position, case) for position, case in taken}
-                async for message in in_thread(worker.run(self._batch(taken, options, reruns))):
+                messages = worker.run(self._batch(taken, options, reruns))
+                while message := await threads.call(next, messages, None):
                     if not isinstance(message, WorkerDied):
                         await receive(message, unfinished)
                     elif not is_alone:
                         suspects.extend(unfinished.values())
                     else:
                         for position, case in unfinished.values():
-                            result = unrun(case, Problem(ProblemKind.HARNESS, message.reason), options.source)
+                            result = unrun(case, Problem(ProblemKind.HARNESS, str(message)), options.source)
                             await deliver(replace(result, position=position))
 
         async def receive(message: Message, unfinished: dict[Key, tuple[int, Case]]) -> None:
@@ -88,17 +81,16 @@ class WorkerPool:
             if isinstance(message, CaseResult):
                 if unfinished.pop(message.key, None) and message.spending:
                     resources.ledger.add_spending(message.spending)
-                delivered.append(message)
+                delivered[message.key] = message
                 await deliver(message)
             elif isinstance(message, BatchEnded):
                 if options.source is Source.RECORD:
                     resources.shared.merge(message.shared)
                 resources.candidates.update(message.candidates)
                 resources.shared.group.late_calls.update(message.late_calls)
-                for result in self.session.with_late_calls(delivered):
-                    delivered.append(result)
-                    await deliver(result)
-            elif isinstance(message, tuple) and on_trial:
+                for result in self.session.with_late_calls(delivered.values()):
+                    await receive(result, {})
+            elif on_trial:
                 on_trial(*message)
 
         tasks = [asyncio.create_task(keep_busy(worker)) for worker in self.workers]
