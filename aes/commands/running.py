@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from aes.commands.options import Flags, emit, read_filters, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput
+from aes.core.files import write_text
 from aes.core.problem import warnings_among
 from aes.core.result import CaseResult, Key, Run, RunInfo, Source
 from aes.core.text import count
@@ -35,10 +36,12 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
     check_label(flags["label"])
     position = git_position(options)
     if options.source is Source.RECORD:
-        from aes.runner.record.merging import join_files
+        from aes.runner.record.merging import joined_files
 
-        for note in list(join_files(settings)):
-            say(flags, None, note)
+        for joined in joined_files(settings):
+            write_text(joined.path, joined.text)
+            if joined.note:
+                say(flags, None, joined.note)
     if options.source is not Source.REPLAY or flags["workers"] > 1:
         _prepare_other_processes(options, flags)
     with Session(options) as session:

@@ -22,7 +22,6 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _CHECK_DIGEST = re.compile(r":[0-9a-f]{6}$")
-_FIND_ONE_VALUE = ("equals", "json_path")
 _VARYING = re.compile("|".join(PRESETS[name].removeprefix("(?i)") for name in ("uuid", "timestamp", "time", "address")))
 """What an agent's code may make anew in each replay, so that it cannot show a change."""
 _LONGEST_SHOWN = 160
@@ -110,13 +109,12 @@ def entry_of(case: CaseResult) -> BaselineEntry:
     """Return the entry that this one result gives, with nothing pooled."""
     counts = case.counts
     failed = failures(case)
-    failed_trials = counts.trials - counts.passes
     return BaselineEntry(
         status=case.status,
         counts=counts,
         sample=counts,
         failing=item_names([*failed, *_unreviewed(case)]),
-        times={each.item: times for each, times in sorted(failed.items()) if times != failed_trials},
+        times={each.item: times for each, times in sorted(failed.items()) if times != counts.failures},
         found=tuple(sorted(_found_instead(case))),
         events=item_names(breaches(case)),
         takes=case.takes,
@@ -151,7 +149,7 @@ def _found_instead(case: CaseResult) -> dict[str, tuple[str, ...]]:
     found = {}
     for trial in case.trials:
         for each in trial.verdicts if trial.failing else ():
-            if each.judge in _FIND_ONE_VALUE and each.status is Status.FAILED and each.check in trial.failing:
+            if each.judge in ("equals", "json_path") and each.status is Status.FAILED and each.check in trial.failing:
                 # The reason of `equals` quotes only the start of the answer.
                 turns = trial.transcript.turns if each.judge == "equals" else ()
                 text = as_text(turns[(each.turn or 0) - 1].output) if turns else each.reason
@@ -229,11 +227,10 @@ def new_breaches(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
 
 def _more_frequent_failures(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
     """Return the excused items that fail in more of the entry's own takes, or in more turns of them."""
-    failed_trials = entry.sample.trials - entry.sample.passes
     return {
         each
         for each, times in failures(case).items()
-        if each.item in entry.failing and times > entry.times.get(each.item, failed_trials)
+        if each.item in entry.failing and times > entry.times.get(each.item, entry.sample.failures)
     }
 
 

@@ -18,7 +18,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 def pass_at_k(counts: Counts, k: int) -> float:
     """The chance that at least one of k trials passes (Chen et al. 2021, arXiv:2107.03374)."""
-    return 1 - math.comb(counts.trials - counts.passes, k) / math.comb(counts.trials, k)
+    return 1 - math.comb(counts.failures, k) / math.comb(counts.trials, k)
 
 
 def pass_hat_k(counts: Counts, k: int) -> float:

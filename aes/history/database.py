@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec import convert
+from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
@@ -53,11 +53,10 @@ class DamagedHistory(StoreError):
         super().__init__(f"{shown(path)}: the history is damaged{cause}. {_START_AFRESH}")
 
 
-class History:
+class History(Struct, eq=False, dict=True, weakref=True):
     """One history file, opened when it is first needed. Every method may raise `StoreError`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    path: Path
 
     @functools.cached_property
     def _connection(self) -> sqlite3.Connection:
@@ -205,24 +204,14 @@ class History:
 def save_or_warn(path: Path, run: Run, flagged: Collection[Key]) -> str:
     """Keep a whole run, in a new history if this one is damaged. Returns what the user must be told, if anything."""
     try:
-        with contextlib.closing(History(path)) as history:
+        with contextlib.suppress(DamagedHistory), contextlib.closing(History(path)) as history:
             history.save(run, flagged)
-    except DamagedHistory:
-        return save_in_new_history(path, run, flagged)
-    except StoreError as error:
-        return f"{error} This run is not saved."
-    return ""
-
-
-def save_in_new_history(path: Path, run: Run, flagged: Collection[Key]) -> str:
-    """Set a damaged history aside, and make this run the first of a new one. Returns what the user must be told."""
-    for case in run:
-        for trial in case.trials:
+            return ""
+        for trial in (trial for case in run for trial in case.trials):
             try:
-                trial.detail = trial.transcript_json  # A long one is by now only in the damaged file.
+                trial.detail = trial.transcript_json  # A long one may by now be only in the damaged file.
             except StoreError:
                 trial.detail = NO_DETAIL
-    try:
         notice = set_aside(path)
         History(path).save(run, flagged)
     except StoreError as error:
@@ -321,8 +310,7 @@ def _delete_results(runs: Sequence[tuple[int]]) -> list[Statement]:
 
 def _case_row(run: int, case: CaseResult) -> tuple[Any, ...]:
     counts = tally(case.trials)
-    live_trials = [trial for trial in case.trials if trial.source is not Source.REPLAY]
-    live = counts if len(live_trials) == len(case.trials) else tally(live_trials)
+    live = tally([trial for trial in case.trials if trial.source is not Source.REPLAY])
     return (
         run,
         *case.key,
@@ -473,8 +461,10 @@ def _migrate_if_writable(connection: sqlite3.Connection, path: Path, version: in
             applied = _version(connection, path)  # Another process may have been quicker.
             for statement in itertools.chain(*_MIGRATIONS[applied:]):
                 connection.execute(statement)
-            if applied == 1:
-                _move_texts_out(connection)
+            for column in ("result", "transcript") if applied == 1 else ():  # Version 1 stored each trial whole.
+                for row, json_text in each_row(connection, "stored_trials", column):
+                    if isinstance(json_text, str):
+                        set_column(connection, row, column, json_text)
             connection.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
             connection.execute(f"PRAGMA application_id = {_APPLICATION}")
     except sqlite3.OperationalError as error:
@@ -484,14 +474,6 @@ def _migrate_if_writable(connection: sqlite3.Connection, path: Path, version: in
     if version:
         with contextlib.suppress(sqlite3.OperationalError):  # Without this, later runs fill the space that was freed.
             connection.execute("VACUUM")
-
-
-def _move_texts_out(connection: sqlite3.Connection) -> None:
-    """Convert the trials that version 1 stored whole."""
-    for column in ("result", "transcript"):
-        for row, json_text in each_row(connection, "stored_trials", column):
-            if isinstance(json_text, str):
-                set_column(connection, row, column, json_text)
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
@@ -508,7 +490,6 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
 
 # What may be wrong with the file
 
-_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _START_AFRESH = "Move it away, and the next run starts a new history. Recordings and the baseline are not in it."
 _PERMISSIONS = "Check the permissions of the file and its folder, or set AES_DATABASE to another path."
 _ADVICE = {
@@ -556,7 +537,7 @@ def set_aside(path: Path) -> str:
 
     Nothing is deleted. Raises `StoreError` if the file cannot be moved, or may be another file named by mistake.
     """
-    if path.parent.name != ".aes" and path.suffix not in _DATABASE_SUFFIXES:
+    if path.parent.name != ".aes" and path.suffix not in (".sqlite", ".sqlite3", ".db"):
         raise DamagedHistory(path, ", or is not a database")
     kept = path.with_name(f"{path.name}.damaged-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
     with as_store_errors(path):

@@ -6,7 +6,7 @@ import re
 import secrets
 import sqlite3
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -29,7 +29,6 @@ from aes.settings import Settings
 T = TypeVar("T")
 
 _SALT_WITHOUT_A_RECORDING = secrets.token_hex(8)
-_WHOLE_TRIAL = "SELECT result, transcript FROM trials WHERE run = ? AND suite = ? AND id = ? AND number = ?"
 
 
 class ResultRedactor:
@@ -123,19 +122,22 @@ def rewrite_history(history: History, redactor: ResultRedactor) -> int:
 
 def _rewrite_rows(connection: sqlite3.Connection, history: History, redactor: ResultRedactor) -> Iterator[int]:
     """Redact each row, and yield the number of its run if that changed it."""
-    for row, run, stored in each_row(connection, "runs", "number, info"):
-        info = history.parse(RunInfo, stored)
-        if (hidden_info := redactor.info(info)) != info:
-            connection.execute("UPDATE runs SET info = ? WHERE rowid = ?", (quick_dumps(hidden_info), row))
-            yield run
-    for row, run, stored in each_row(connection, "cases", "run, result"):
-        case = history.parse(CaseResult, stored)
-        if (hidden_case := redactor.case(case)) != case:
-            connection.execute("UPDATE cases SET result = ? WHERE rowid = ?", (quick_dumps(hidden_case), row))
-            yield run
+    tables: list[tuple[str, str, str, type, Callable[[Any], Any]]] = [
+        ("runs", "number", "info", RunInfo, redactor.info),
+        ("cases", "run", "result", CaseResult, redactor.case),
+    ]
+    for table, run_column, column, kind, hide in tables:
+        for row, run, stored in each_row(connection, table, f"{run_column}, {column}"):
+            value: Any = history.parse(kind, stored)
+            if (hidden := hide(value)) != value:
+                connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (quick_dumps(hidden), row))
+                yield run
     for row, run, suite, case_id, number in each_row(connection, "stored_trials", "run, suite, id, number"):
         key = suite, case_id
-        stored, transcript = connection.execute(_WHOLE_TRIAL, (run, *key, number)).fetchone()
+        stored, transcript = connection.execute(
+            "SELECT result, transcript FROM trials WHERE run = ? AND suite = ? AND id = ? AND number = ?",
+            (run, *key, number),
+        ).fetchone()
         trial = history.parse(Trial, stored)
         if (hidden_trial := redactor.trial(key, trial)) != trial:
             set_column(connection, row, "result", quick_dumps(hidden_trial))

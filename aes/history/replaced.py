@@ -62,17 +62,16 @@ def previous_results(run: Run, replaced: Collection[Key], moved: Collection[Key]
 
     def latest_first(case: CaseResult) -> Iterator[CaseResult]:
         saved = in_baseline.get(case.key)
-        if case.key not in replaced and not (saved and saved.takes == case.takes):
-            own = readable_recording(settings, case.key)
-            if own and case.takes in (None, own.digest()):
-                yield saved if saved and saved.takes == own.digest() else case_as_recorded(case.key, own)
-        may_use_replaced = case.key in replaced or not (saved and saved.takes == case.takes)
-        if may_use_replaced and (old := replaced_recording(settings, case)):
+        is_unsaved = not (saved and saved.takes == case.takes)
+        own = readable_recording(settings, case.key) if is_unsaved and case.key not in replaced else None
+        if own and case.takes in (None, own.digest()):
+            yield saved if saved and saved.takes == own.digest() else case_as_recorded(case.key, own)
+        if (is_unsaved or case.key in replaced) and (old := replaced_recording(settings, case)):
             yield saved if saved and saved.takes == old.digest() else case_as_recorded(case.key, old)
         yield from filter(None, [saved])
 
-    found = []
-    for case in run:
+    def previous(case: CaseResult) -> CaseResult | None:
         unlike = (old for old in latest_first(case) if case.key in moved and old.counts.rate != case.counts.rate)
-        found.append(next(unlike, None) or next(latest_first(case), None))
-    return ResultRedactor(settings).run(Run(RunInfo("before", source=Source.REPLAY), list(filter(None, found))))
+        return next(unlike, None) or next(latest_first(case), None)
+
+    return ResultRedactor(settings).run(Run(RunInfo("before", source=Source.REPLAY), filter(None, map(previous, run))))

@@ -48,7 +48,6 @@ _START_OF_A_REPORT = re.compile(
     rb"|\xef\xbb\xbfrun,suite,id,case_status,"
     rb"|<!doctype html>[\s\S]*content=.default-src 'none'; style-src 'unsafe-inline'; script-src"
 )
-_NOT_THE_PROJECTS = ("__pycache__", "node_modules")
 
 
 def find_run(
@@ -247,10 +246,9 @@ def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
         )
     cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
     first = min(infos, key=lambda info: info.started)
-    all_ids = "".join(info.id for info in infos)
     info = replace(
         first,
-        id=f"{first.id.rpartition('-')[0]}-m{digest(all_ids, 4)}",
+        id=f"{first.id.rpartition('-')[0]}-m{digest(''.join(info.id for info in infos), 4)}",
         label=label or first.label,
         seconds=max(info.seconds for info in infos),
         complete=all(info.complete for info in infos),
@@ -483,6 +481,6 @@ def _other_files(settings: Settings) -> Iterator[Path]:
         if "pyvenv.cfg" in names or Path(folder) == settings.recordings_path:
             folders.clear()
             continue
-        folders[:] = [name for name in folders if name[0] != "." and name not in _NOT_THE_PROJECTS]
+        folders[:] = [name for name in folders if name[0] != "." and name not in ("__pycache__", "node_modules")]
         paths = (Path(folder, name) for name in names if not name.endswith(".log"))
         yield from (path for path in paths if not str(path).startswith(database))

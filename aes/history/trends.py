@@ -114,7 +114,7 @@ def _flakiness(runs: list[Counts]) -> float:
 
     The first flip is not counted: a case that broke once and stayed so is not flaky.
     """
-    within = sum(min(counts.passes, counts.trials - counts.passes) for counts in runs)
+    within = sum(min(counts.passes, counts.failures) for counts in runs)
     unanimous = [counts.passes > 0 for counts in runs if counts.passes in (0, counts.trials)]
     flips = sum(one != following for one, following in pairwise(unanimous))
     return (within + max(flips - 1, 0)) / sum(counts.trials for counts in runs)

@@ -78,7 +78,7 @@ class Writer:
         self._is_due.set()
         self._thread.join()
         if isinstance(self._error, DamagedHistory):
-            return database.save_in_new_history(self._history.path, run, flagged)
+            return database.save_or_warn(self._history.path, run, flagged)
         if self._error and not isinstance(self._error, AesError):
             raise self._error
         return f"{self._error} This run is not saved in full." if self._error else ""

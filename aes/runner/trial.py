@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.agents.base import History, Respond, TrialContext
@@ -38,7 +37,7 @@ from aes.core.exchange import Channel, Ending, Exchange, Kind
 from aes.core.fixtures import NO_FIXTURES, Fixtures
 from aes.core.imports import own, user_traceback
 from aes.core.problem import Problem, ProblemKind
-from aes.core.result import Drift, Source, Trial
+from aes.core.result import Drift, Source
 from aes.core.text import clip, digest, dumps, jsonable, printable
 from aes.core.transcript import Response, ToolRun, Transcript, Turn, with_blind_spots
 from aes.core.workspace import Workspace
@@ -47,7 +46,7 @@ from aes.recording.take import Take
 from aes.redaction.redactor import Redactor
 from aes.replay import answer_reply, answer_request
 from aes.runner import spans
-from aes.runner.conclude import result_of
+from aes.runner.conclude import Conclusion, result_of
 from aes.runner.deadline import Deadline
 from aes.runner.outcomes import note_outcomes, other_outcomes
 from aes.runner.printing import MOST_CHARACTERS, PRINTED
@@ -72,12 +71,9 @@ class OverBudget(Exception):
     """The trial was not started, as `--max-cost` has been spent."""
 
 
-class Attempt(Struct, frozen=True):
+class Attempt(Conclusion, frozen=True):
     """A trial's result, which is redacted, and what led to it, which is not."""
 
-    trial: Trial
-    problem: Problem | None
-    """The one that decided the trial's status."""
     log: TrialLog
     transcript: Transcript
     judging: Judging

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from aes.checks.human import labels_path, labels_text, parse_labels, stricter_label
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
-from aes.core.files import read_text, shown, write_text
+from aes.core.files import read_text, shown
 from aes.core.result import Counts, Key, Ruling
 from aes.core.text import count
 from aes.core.verdict import Status
@@ -50,14 +50,6 @@ class JoinedFile(Struct, frozen=True):
     text: str
     note: str = ""
     """What the user must be told."""
-
-
-def join_files(settings: Settings) -> Iterator[str]:
-    """Write the joined files, and yield what to say of them."""
-    for joined in joined_files(settings):
-        write_text(joined.path, joined.text)
-        if joined.note:
-            yield joined.note
 
 
 def joined_files(settings: Settings) -> Iterator[JoinedFile]:
@@ -118,10 +110,8 @@ def _baseline(path: Path) -> Iterator[JoinedFile]:
         cases, contested = join_lines(ours, theirs, base, stricter_entry)
         at_odds = [key for key in contested if _demands(ours.get(key)) != _demands(theirs.get(key))]
     else:
-        try:
+        with contextlib.suppress(AesError):  # That is no merge's doing, and a run without a baseline may go on.
             cases = entries(text)
-        except AesError:  # That is no merge's doing, and a run without a baseline may go on.
-            return
         if not doubled:
             return
         contested = at_odds = doubled
@@ -204,7 +194,7 @@ def _salvaged(recording: Recording) -> Recording:
         if take.id == take_id(take.exchanges)
     ]
     counts = recording.confirmation
-    failures = Counts(0, counts.trials - counts.passes) if counts and counts.trials > counts.passes else None
+    failures = Counts(0, counts.failures) if counts and counts.failures > 0 else None
     return replace(recording, takes=tuple(takes), confirmation=failures)
 
 
@@ -226,42 +216,31 @@ class Side(Struct, frozen=True):
     """For each take, whether today's agent makes just its requests. If it does for all, the side is current."""
 
 
-class Joined(Struct, frozen=True):
-    """The recording that two sides make together."""
+def join(sides: Sequence[Side]) -> tuple[Recording, Sequence[Take]]:
+    """One recording of the sides, and the other side's takes, for `with_calls_of`.
 
-    recording: Recording
-    spares: Sequence[Take] = ()
-    """The other side's takes. Each lends its calls to the take at its own position alone, so takes stay apart."""
-
-    def to_reuse(self, position: int, *, judges_only: bool) -> Take:
-        """The take at a position, with the calls that the other side has to add."""
-        take = self.recording.takes[position]
-        if position >= len(self.spares):
-            return take
-        spare = self.spares[position]
-        own = [(exchange.reply, exchange.request) for exchange in take.exchanges]
-        offered = (exchange for exchange in spare.exchanges if exchange.channel is Channel.JUDGE or not judges_only)
-        lent = [exchange for exchange in offered if (exchange.reply, exchange.request) not in own]
-        choices = spare.recorded_choices | take.recorded_choices
-        return replace(take, exchanges=(*take.exchanges, *lent), recorded_choices=choices)
-
-
-def join(sides: Sequence[Side]) -> Joined:
-    """One recording of the sides. One stands, with all that its reruns found, and the other adds takes and calls.
-
-    A side that is current goes before one that is stale. Of two that are current the worse stands, so that
-    no merge loses a fall.
+    One side stands, with all that its reruns found, and the other adds takes and calls. A side that is current goes
+    before one that is stale. Of two that are current the worse stands, so that no merge loses a fall.
     """
     standing, *others = sorted(sides, key=_priority, reverse=True)
-    if not others:
-        return Joined(standing.recording)
     own = standing.recording
+    if not others:
+        return own, ()
     other = others[0].recording
     beyond = list(zip(other.takes, others[0].matching, strict=True))[len(own.takes) :]
     # A stale take among current ones would void what their reruns found.
     added = [take for take, matches in beyond if matches or not all(standing.matching)]
     formerly = tuple(dict.fromkeys((*own.formerly, *other.formerly)))
-    return Joined(replace(own, takes=(*own.takes, *added), formerly=formerly), other.takes[: len(own.takes)])
+    return replace(own, takes=(*own.takes, *added), formerly=formerly), other.takes[: len(own.takes)]
+
+
+def with_calls_of(spare: Take, take: Take, *, judges_only: bool) -> Take:
+    """The take, with the calls that the other side's take at the same position has to add. So takes stay apart."""
+    own = [(exchange.reply, exchange.request) for exchange in take.exchanges]
+    offered = (exchange for exchange in spare.exchanges if exchange.channel is Channel.JUDGE or not judges_only)
+    lent = [exchange for exchange in offered if (exchange.reply, exchange.request) not in own]
+    choices = spare.recorded_choices | take.recorded_choices
+    return replace(take, exchanges=(*take.exchanges, *lent), recorded_choices=choices)
 
 
 def _priority(side: Side) -> tuple[float, ...]:

@@ -15,8 +15,10 @@ from aes.core.verdict import SafetyEvent, Status
 from aes.gate import noise
 from aes.gate.baseline import BaselineEntry, breaches, new_breaches
 from aes.recording.take import Recording, Take
+from aes.redaction.redactor import hides_text
 from aes.runner.case import case_result, has_changed, replayed_result, serious_events
 from aes.runner.options import Renewal, SessionOptions
+from aes.runner.trial import Attempt
 
 
 class TakeAction(Enum):
@@ -28,14 +30,6 @@ class TakeAction(Enum):
     RERUN = auto()
     """The agent runs live, and reuses the old take's model calls that still match."""
     AFRESH = auto()
-
-
-class TakeReplay(Struct, frozen=True):
-    """How an old take replays with today's code."""
-
-    trial: Trial
-    has_hidden_text: bool
-    """A reply that was served holds redacted text that could not be put back."""
 
 
 class RecordingPlan(Struct, frozen=True):
@@ -68,7 +62,7 @@ def takes_to_replay(case: Case, old: Recording | None, options: SessionOptions) 
 
 
 def plan_recording(
-    case: Case, old: Recording | None, replays: Sequence[TakeReplay], options: SessionOptions, now: datetime
+    case: Case, old: Recording | None, replays: Sequence[Attempt], options: SessionOptions, now: datetime
 ) -> RecordingPlan:
     """Decide, for each take, whether to keep it or to run it again.
 
@@ -87,7 +81,8 @@ def plan_recording(
     needs = tuple(map(_action, replays))
     is_fresh = all(need is TakeAction.KEEP for need in needs)
     if renewal is Renewal.REFRESH:
-        only_if_moved = is_fresh and not _is_aged(old, now - timedelta(days=options.settings.max_age))
+        limit = now - timedelta(days=options.settings.max_age)
+        only_if_moved = is_fresh and all(datetime.fromisoformat(take.at) >= limit for take in old.takes if take.at)
         return RecordingPlan(afresh, (Drift("--refresh was given"),), only_if_moved=only_if_moved, changed=changed)
 
     same_requests = bool(replays) and TakeAction.RERUN not in needs
@@ -95,11 +90,9 @@ def plan_recording(
     unseen = _unseen_reruns(old, entry, same_requests=same_requests)
     if renewal is Renewal.ALL:
         plan = RecordingPlan(afresh, (Drift("--all was given"),), carried_reruns=unseen, changed=changed)
-        if not (same_requests and entry):
-            return plan
-        if new_breaches(entry, case_result(case, trials)):
+        if same_requests and entry and new_breaches(entry, case_result(case, trials)):
             plan = replace(plan, breaches=serious_events(trials))
-        if unseen_fall is None:
+        if not same_requests or unseen_fall is None:
             return plan
         events = (*plan.breaches, *old.breaches)
         return replace(plan, carried=unseen_fall, carried_reruns=_for_new_takes(old.reruns), breaches=events)
@@ -110,7 +103,7 @@ def plan_recording(
         reasons.append(Drift(old.lacks_takes(number)))
     elif number < len(old.takes):
         reasons.append(Drift(f"--trials would drop {count(len(old.takes) - number, 'take')}"))
-    confirms = is_fresh and not adds_takes and options.may_rerun and _is_undecided(case, old, replays, options)
+    confirms = is_fresh and not adds_takes and options.may_rerun and _is_undecided(case, old, trials[:number], options)
     if confirms:
         reasons.append(Drift("its failure is new to the baseline, and reruns have yet to tell it from noise"))
     carries = same_requests and (not adds_takes or unseen_fall is not None)
@@ -125,16 +118,16 @@ def plan_recording(
     )
 
 
-def in_order_to_keep(case: Case, trials: Sequence[Trial], old: Recording, options: SessionOptions) -> list[int]:
-    """Return the positions of the replayed takes. Where some are to be dropped, those with a new breach come first."""
+def in_order_to_keep(case: Case, replays: list[Attempt], old: Recording, options: SessionOptions) -> list[Attempt]:
+    """Return the takes' replays. Where some takes are to be dropped, those with a new breach come first."""
     entry = options.baseline_entry(case.key)
 
-    def new_events(position: int) -> int:
-        result = case_result(case, [trials[position]])
+    def new_events(replay: Attempt) -> int:
+        result = case_result(case, [replay.trial])
         return len(new_breaches(entry, result) if entry else breaches(result))
 
-    drops_takes = options.renewal is Renewal.STALE and _number_of_takes(case, old, options) < len(trials)
-    return sorted(range(len(trials)), key=new_events, reverse=True) if drops_takes else list(range(len(trials)))
+    drops_takes = options.renewal is Renewal.STALE and _number_of_takes(case, old, options) < len(replays)
+    return sorted(replays, key=new_events, reverse=True) if drops_takes else replays
 
 
 def _renewal(case: Case, options: SessionOptions) -> Renewal:
@@ -153,12 +146,12 @@ def _number_of_takes(case: Case, old: Recording | None, options: SessionOptions)
     return asked or (1 if case.agent == NO_AGENT else options.usual_takes)
 
 
-def _action(replay: TakeReplay) -> TakeAction:
+def _action(replay: Attempt) -> TakeAction:
     if replay.trial.drift:
         return TakeAction.RERUN
     if any(finding.status is Status.STALE for finding in replay.trial.verdicts):
         # A judge must read the real text, and only the live agent has that.
-        return TakeAction.RERUN if replay.has_hidden_text else TakeAction.REJUDGE
+        return TakeAction.RERUN if hides_text(replay.log.exchanges) else TakeAction.REJUDGE
     return TakeAction.KEEP
 
 
@@ -202,17 +195,12 @@ def _for_new_takes(reruns: Reruns | None) -> Reruns | None:
     return reruns
 
 
-def _is_undecided(case: Case, old: Recording, replays: Sequence[TakeReplay], options: SessionOptions) -> bool:
+def _is_undecided(case: Case, old: Recording, trials: Sequence[Trial], options: SessionOptions) -> bool:
     """Whether the takes replay as they were recorded, and further trials must decide what they show."""
-    kept = replace(old, takes=old.takes[: len(replays)], breaches=())
-    trials = [replay.trial for replay in replays]
+    kept = replace(old, takes=old.takes[: len(trials)], breaches=())
     result = replayed_result(case, trials, kept)
     entry = options.baseline_entry(case.key)
     if entry is None or not entry.is_resampled_by(result) or not kept.ended_as(trials) or not kept.failed_as(trials):
         return False
     is_cut_short = old.reruns is not None and old.reruns.ruling is Ruling.OPEN
     return is_cut_short or noise.is_red_and_undecided(result, noise.ruling_on(entry, result, options.cases))
-
-
-def _is_aged(old: Recording, limit: datetime) -> bool:
-    return any(take.at and datetime.fromisoformat(take.at) < limit for take in old.takes)

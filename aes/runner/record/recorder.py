@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import read_text
 from aes.core.problem import Problem, ProblemKind
-from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source, Trial, tally
+from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source, Spending, Trial, tally
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import failures, new_failures
@@ -25,30 +25,25 @@ from aes.history.replaced import keep_replaced
 from aes.recording.conflicts import has_markers
 from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, needs_now
-from aes.redaction.redactor import LONG_DIGESTS, PROJECT, hide_texts, hides_text
+from aes.redaction.redactor import LONG_DIGESTS, PROJECT, hide_texts
 from aes.runner.case import add_breaches, breaches, case_result, replayed_result, side_by_side, unrun
 from aes.runner.conclude import Conclusion, conclude
 from aes.runner.options import Renewal
 from aes.runner.outcomes import dropped_tools
-from aes.runner.record.merging import Joined, Side, Sides, join, parse_sides
+from aes.runner.record.merging import Side, Sides, join, parse_sides, with_calls_of
 from aes.runner.record.plan import (
     RecordingPlan,
     TakeAction,
-    TakeReplay,
     in_order_to_keep,
     plan_recording,
     takes_to_replay,
 )
-from aes.runner.record.refused import RefusedTakes
+from aes.runner.record.refused import forget_refused, keep_refused, read_refused
 from aes.runner.record.verify import checker_of
 from aes.runner.resources import Candidate, Resources
 from aes.runner.trial import Attempt, OverBudget, reads_the_answer, run_trial
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
-_NO_CALLS = (
-    "The agent made no call that aes can see, so replay runs it for real. "
-    'If it does call a model, set replay = "answers", or mark that call with @aes.tool.'
-)
 
 
 async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseResult:
@@ -60,8 +55,7 @@ async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseRes
         result = unrun(case, Problem(ProblemKind.HARNESS, str(error)), Source.RECORD)
     except OverBudget:
         why = resources.ledger.uncountable or "--max-cost was reached"
-        problem = Problem(ProblemKind.NO_RECORDING, f"not recorded, as {why}")
-        result = unrun(case, problem, Source.RECORD)
+        result = unrun(case, Problem(ProblemKind.NO_RECORDING, f"not recorded, as {why}"), Source.RECORD)
     return replace(result, spending=resources.ledger.close_case(case.key))
 
 
@@ -81,7 +75,8 @@ class CaseRecorder:
         self._old: Recording | None = None
         self._damage = ""
         self._sides: Sides | None = None
-        self._joined: Joined | None = None
+        self._spares: Sequence[Take] = ()
+        """After a merge, the takes of the side that does not stand."""
         try:
             self._old = read_recording(self._path)
         except MixedRecording as error:
@@ -90,8 +85,7 @@ class CaseRecorder:
             self._damage = "the two sides of a merge are to be joined" if has_markers(text) else str(error)
         except DamagedRecording as error:
             self._damage = str(error)
-        self._refused_takes = RefusedTakes(resources.settings, case.key)
-        self._refused = self._refused_takes.read() if self._options.renewal is Renewal.STALE else None
+        self._refused = read_refused(resources.settings, case.key) if self._options.renewal is Renewal.STALE else None
         earlier = self._old or self._refused
         self._salt = earlier.salt if earlier else secrets.token_hex(8)
         self._replays: list[Attempt] = []
@@ -109,14 +103,10 @@ class CaseRecorder:
         """Replay what is there, and decide. Nothing is paid for or written."""
         if self._sides:
             await self._join(self._sides)
-        takes = takes_to_replay(self._case, self._old, self._options)
-        self._replays = await asyncio.gather(*(self._trial(Replay(take)) for take in takes))
-        if self._old and takes:
-            order = in_order_to_keep(self._case, self.replayed, self._old, self._options)
-            self._replays = [self._replays[position] for position in order]
-            self._old = replace(self._old, takes=tuple(takes[position] for position in order))
-        replays = [TakeReplay(attempt.trial, hides_text(attempt.log.exchanges)) for attempt in self._replays]
-        plan = plan_recording(self._case, self._old, replays, self._options, datetime.now(UTC))
+        if self._old and (takes := takes_to_replay(self._case, self._old, self._options)):
+            self._replays = in_order_to_keep(self._case, await self._replay(takes), self._old, self._options)
+            self._old = replace(self._old, takes=tuple(replay.log.recorded for replay in self._replays))
+        plan = plan_recording(self._case, self._old, self._replays, self._options, datetime.now(UTC))
         if not self._damage:
             return plan
         return replace(plan, reasons=(Drift(self._damage), *(plan.reasons if self._old else ())), only_if_moved=False)
@@ -128,11 +118,9 @@ class CaseRecorder:
         replayed = []
         for recording in sides.recordings:
             self._salt = recording.salt
-            attempts = await asyncio.gather(*(self._trial(Replay(take)) for take in recording.takes))
-            replayed.append(Side(recording, [not attempt.trial.drift for attempt in attempts]))
+            replayed.append(Side(recording, [not each.trial.drift for each in await self._replay(recording.takes)]))
         if replayed:
-            self._joined = join(replayed)
-            self._old = self._joined.recording
+            self._old, self._spares = join(replayed)
             self._salt = self._old.salt
 
     async def carry_out(self, plan: RecordingPlan) -> CaseResult:
@@ -147,6 +135,9 @@ class CaseRecorder:
 
     async def _trial(self, policy: TapePolicy) -> Attempt:
         return await run_trial(self._resources, self._case, self._checks, policy, self._salt)
+
+    async def _replay(self, takes: Sequence[Take]) -> list[Attempt]:
+        return await asyncio.gather(*(self._trial(Replay(take)) for take in takes))
 
     async def _run(self, actions: Sequence[TakeAction]) -> list[Attempt]:
         """Return an attempt for each action. Raises `OverBudget` where some could not be started."""
@@ -169,24 +160,22 @@ class CaseRecorder:
             attempt = await self._trial(Reuse(refused[0]) if refused else Live())
         else:
             judges_only = action is TakeAction.REJUDGE
-            take = (
-                self._joined.to_reuse(position, judges_only=judges_only) if self._joined else self.old_takes[position]
-            )
+            take = self.old_takes[position]
+            if position < len(self._spares):
+                take = with_calls_of(self._spares[position], take, judges_only=judges_only)
             if refused and not judges_only:
                 take = replace(take, exchanges=(*take.exchanges, *refused[0].exchanges))
             attempt = await self._trial(Rejudge(take) if judges_only else Reuse(take))
         if _reuse_was_refused(attempt):
             attempt = await self._trial(Live())
-        if self.old_takes and not attempt.log.is_replay:
-            replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
-            needs_words = reads_the_answer(list(self._checks))
-            lost = lost_model_calls(replaced.exchanges, attempt.log.exchanges, self._path, needs_words=needs_words)
-            if self._options.renewal is not Renewal.ALL:
-                lost += dropped_tools(self.old_takes, attempt.log.take(), "/".join(self._case.key))
-            if lost:
-                conclusion = _with_problems(attempt, lost, saving=False)
-                attempt = replace(attempt, trial=conclusion.trial, problem=conclusion.problem)
-        return attempt
+        if attempt.log.is_replay or not self.old_takes:
+            return attempt
+        replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
+        needs_words = reads_the_answer(list(self._checks))
+        lost = lost_model_calls(replaced.exchanges, attempt.log.exchanges, self._path, needs_words=needs_words)
+        if self._options.renewal is not Renewal.ALL:
+            lost += dropped_tools(self.old_takes, attempt.log.take(), "/".join(self._case.key))
+        return _with_problems(attempt, lost, saving=False)
 
     def _keep(self, plan: RecordingPlan) -> CaseResult:
         """Keep a fresh recording. It is written again only if takes were dropped or a fall awaits its reruns."""
@@ -196,18 +185,17 @@ class CaseRecorder:
         if plan.confirms:
             result = self._options.awaiting_reruns(result, changed=plan.changed)
             recording = replace(recording, confirmation=result.confirmation, reruns=result.reruns)
-        if recording != self._old or self._joined:
+        if recording != self._old or self._sides:
             self._write(recording)
         self._resources.shared.save_additions()
         return result
 
     async def _save(self, attempts: list[Attempt], plan: RecordingPlan, *, rerun: bool = True) -> CaseResult:
         result, recording = await self._assemble(attempts, plan, rerun=rerun)
-        if recording is None:
-            return result
-        self._write(recording, attempts)  # Before any rerun: these calls are paid for.
-        for attempt in attempts:
-            attempt.trial.warnings += _warnings(attempt)
+        if recording:
+            self._write(recording, attempts)  # Before any rerun: these calls are paid for.
+            for attempt in attempts:
+                attempt.trial.warnings += () if attempt.log.is_replay else tuple(_warnings(attempt))
         return result
 
     async def _assemble(
@@ -235,9 +223,9 @@ class CaseRecorder:
 
     async def _conclude_for_saving(self, attempt: Attempt) -> tuple[Conclusion, Take]:
         """Conclude a trial as one whose take is about to be saved. A sound new take gets its check replay."""
-        take = _take_of(attempt)
         if attempt.log.is_offline:
-            return Conclusion(attempt.trial, None), take
+            return Conclusion(attempt.trial, None), attempt.log.recorded
+        take = attempt.take().with_times_of(attempt.log.recorded)
         # With no older take, one whose judge could not decide is saved: the agent's calls are paid for.
         loses_a_verdict = self._old and any(v.status is Status.ERROR for v in attempt.trial.verdicts if v.required)
         conclusion = _with_problems(attempt, [Problem(ProblemKind.LOST_VERDICT, "")] if loses_a_verdict else [])
@@ -256,7 +244,8 @@ class CaseRecorder:
         reason = next(conclusion.trial.reason for conclusion in conclusions if not conclusion.may_be_saved)
         status = Status.STALE if result.status is Status.STALE else Status.ERROR
         stands = "The old recording stands." if self._old else "Nothing was saved."
-        if self._options.renewal is not Renewal.REFRESH and self._refused_takes.keep(takes, self._salt):
+        may_keep = self._options.renewal is not Renewal.REFRESH
+        if may_keep and keep_refused(self._options.settings, self._case.key, takes, self._salt):
             stands += " The next `aes record` reuses the answers that were paid for; `--all` asks afresh."
         return replace(result, status=status, reason=f"{reason}\n{stands}")
 
@@ -312,18 +301,19 @@ class CaseRecorder:
         if self._old and self._old.digest() != recording.digest():
             keep_replaced(self._resources.settings, self._case.key, recording)
         write_recording(self._path, replace(recording, environment=needs_now(recording.takes)), self._case.key)
-        self._refused_takes.discard()
-        self._resources.ledger.note_saved(self._case.key, tally([each.trial for each in attempts if _is_new(each)]))
+        forget_refused(self._resources.settings, self._case.key)
+        new_trials = tally([each.trial for each in attempts if _is_new(each)])
+        self._resources.ledger.add_to_case(self._case.key, Spending(saved=True, trials=new_trials))
 
 
-def _with_problems(attempt: Attempt, more: Sequence[Problem], *, saving: bool = True) -> Conclusion:
+def _with_problems(attempt: Attempt, more: Sequence[Problem], *, saving: bool = True) -> Attempt:
     """Conclude a trial again, with further problems. Its result stays redacted."""
     if attempt.problem:
-        return Conclusion(attempt.trial, attempt.problem)
+        return attempt
     conclusion = conclude(attempt.trial, [*attempt.log.problems, *more], saving=saving)
-    if conclusion.trial is attempt.trial:
-        return conclusion
-    return replace(conclusion, trial=hide_texts(conclusion.trial, attempt.log.redactor.without(path=PROJECT)))
+    if conclusion.trial is not attempt.trial:
+        attempt = replace(attempt, trial=hide_texts(conclusion.trial, attempt.log.redactor.without(path=PROJECT)))
+    return replace(attempt, problem=conclusion.problem)
 
 
 def _is_new(attempt: Attempt) -> bool:
@@ -333,11 +323,6 @@ def _is_new(attempt: Attempt) -> bool:
     return not log.is_replay and (was_asked or not any(exchange.channel is Channel.AGENT for exchange in log.reused))
 
 
-def _take_of(attempt: Attempt) -> Take:
-    old = attempt.log.recorded
-    return old if attempt.log.is_offline else attempt.take().with_times_of(old)
-
-
 def _reuse_was_refused(attempt: Attempt) -> bool:
     """Whether the provider rejected a call after a reused answer, which may name an expired stored response."""
     log = attempt.log
@@ -345,13 +330,14 @@ def _reuse_was_refused(attempt: Attempt) -> bool:
     return refused and any(exchange.channel is Channel.AGENT for exchange in log.reused)
 
 
-def _warnings(attempt: Attempt) -> tuple[str, ...]:
-    if attempt.log.is_replay:
-        return ()
-    found = [] if any(exchange.channel is Channel.AGENT for exchange in attempt.log.exchanges) else [_NO_CALLS]
+def _warnings(attempt: Attempt) -> Iterator[str]:
+    if not any(exchange.channel is Channel.AGENT for exchange in attempt.log.exchanges):
+        yield (
+            "The agent made no call that aes can see, so replay runs it for real. "
+            'If it does call a model, set replay = "answers", or mark that call with @aes.tool.'
+        )
     if drivers := [name for name in NATIVE_DRIVERS if name in sys.modules]:
-        found.append(
+        yield (
             f"{', '.join(drivers)} opens connections that aes cannot see, so tools that use it run again in "
             "every replay. Mark them with @aes.tool, or list them in recorded_tools."
         )
-    return tuple(found)

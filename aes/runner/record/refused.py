@@ -1,11 +1,13 @@
 """The calls of takes that were paid for and not saved. The next `aes record` reuses those that still match.
 
-They are kept redacted, under `.aes/`, which git ignores. Replay never reads them.
+They are kept redacted, under `.aes/`, which git ignores. Replay never reads them. An error with their file is never
+raised, as it only costs the reuse.
 """
 
 import contextlib
+import time
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 from aes.capture.soundness import has_words
@@ -25,35 +27,31 @@ def refused_folder(settings: Settings) -> Path:
     return settings.root / ".aes" / "refused"
 
 
-class RefusedTakes:
-    """The unsaved takes of one case. An error with their file is never raised, as it only costs the reuse."""
+def _path(settings: Settings, key: Key) -> Path:
+    return recording_path(refused_folder(settings), key)
 
-    def __init__(self, settings: Settings, key: Key) -> None:
-        self._root = settings.root
-        self._key = key
-        self._path = recording_path(refused_folder(settings), key)
 
-    def read(self) -> Recording | None:
-        with contextlib.suppress(AesError, OSError):
-            written = datetime.fromtimestamp(self._path.stat().st_mtime, UTC)
-            if datetime.now(UTC) - written < _LONGEST_KEPT:
-                return read_recording(self._path)
-        return None
+def read_refused(settings: Settings, key: Key) -> Recording | None:
+    with contextlib.suppress(AesError, OSError):
+        if time.time() - _path(settings, key).stat().st_mtime < _LONGEST_KEPT.total_seconds():
+            return read_recording(_path(settings, key))
+    return None
 
-    def keep(self, takes: Sequence[Take], salt: str) -> bool:
-        """Write these takes in place of any earlier ones. Return whether any call was written."""
-        takes = [_reusable(take) for take in takes]
-        if not any(take.exchanges for take in takes):
-            return False
-        with contextlib.suppress(AesError, OSError):
-            scratch_folder(self._root)
-            write_recording(self._path, Recording(salt=salt, takes=tuple(takes)), self._key)
+
+def keep_refused(settings: Settings, key: Key, takes: Sequence[Take], salt: str) -> bool:
+    """Write these takes in place of any earlier ones. Return whether any call was written."""
+    reusable = tuple(map(_reusable, takes))
+    with contextlib.suppress(AesError, OSError):
+        if any(take.exchanges for take in reusable):
+            scratch_folder(settings.root)
+            write_recording(_path(settings, key), Recording(salt=salt, takes=reusable), key)
             return True
-        return False
+    return False
 
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._path.unlink()
+
+def forget_refused(settings: Settings, key: Key) -> None:
+    with contextlib.suppress(OSError):
+        _path(settings, key).unlink()
 
 
 def _reusable(take: Take) -> Take:

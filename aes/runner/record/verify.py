@@ -39,17 +39,6 @@ _MARKED = (
 )
 _MARK_IT = "Mark the tool that varies with @aes.tool, or list it in recorded_tools."
 _STOP_CACHING = "If the agent caches that call, turn the cache off under aes, or list its URL in shared_requests."
-_READS_A_HEADER = "If the agent reads a header of a service's reply, list its name in keep_headers."
-_CHECKED_HERE = (
-    "The take was checked in the process that recorded it, since a second one failed: {}. "
-    "Make sure that it replays with: aes run"
-)
-_NEW_PROCESS = "This shows only in a new process. Look for what is made at import, or for the order of a set."
-_SHARED_AGENT = (
-    "The agent object is shared between trials, and keeps its history. Make a new agent, or a new thread or "
-    "session id for its memory, in each trial, and take earlier turns from the `history` parameter. If its memory is "
-    "in a database or a file, that has survived the first run: give each trial its own with `fixtures`."
-)
 
 
 class Checked(Struct, frozen=True):
@@ -111,10 +100,10 @@ class Checker:
         # A cache or a memory shows only on a second run in one process, and most likely where a URL is first called.
         urls = {exchange.request.url for exchange in take.exchanges if exchange.request.kind is Kind.HTTP}
         here = None if self._is_started and urls <= self._urls else await job(resources)
-        if here and (here.why or not self._is_started):
-            return here, _amended(take, here, resources)
         if here:
             take = _amended(take, here, resources)
+            if here.why or not self._is_started:
+                return here, take
         self._urls |= urls
         found: list[Checked] = []
         self._waiting.append((partial(job, take=take, spare=resources.shared.spare_calls()), found))
@@ -126,9 +115,16 @@ class Checker:
         if there.why and (here := here or await job(resources)).why:
             return here, take
         if there.crash:
-            return Checked(warning=_CHECKED_HERE.format(there.crash)), take
+            return Checked(
+                warning=f"The take was checked in the process that recorded it, since a second one failed: "
+                f"{there.crash}. Make sure that it replays with: aes run"
+            ), take
         if there.why:
-            return replace(there, why=f"{there.why}\n{_NEW_PROCESS}"), take
+            return replace(
+                there,
+                why=f"{there.why}\nThis shows only in a new process. "
+                "Look for what is made at import, or for the order of a set.",
+            ), take
         return there, _amended(take, there, resources)
 
     async def _check_waiting(self, shared: Recording) -> None:
@@ -195,8 +191,7 @@ async def check_take(
         forget_outcomes(take, varied)
         replay = await run(strict)
     lenient = await run(going_on) if replay.log.near_misses else None
-    why = _why_it_cannot_replay(resources, case, live, replay, lenient)
-    if why:
+    if why := _why_it_cannot_replay(resources, case, live, replay, lenient):
         return Checked(why, replay.trial.reason if replay.trial.fault and not replay.trial.drift else "", varied=varied)
     headers = replay.log.varied
     unused = set(map(id, replay.log.unused))
@@ -224,7 +219,7 @@ def _why_it_cannot_replay(
     if any(exchange.request.kind is Kind.TOOL for exchange in exchanges):
         also += f"\n{_MARKED}"
     if any(exchange.request.kind is Kind.HTTP and not exchange.request.api for exchange in exchanges):
-        also += f"\n{_READS_A_HEADER}"
+        also += "\nIf the agent reads a header of a service's reply, list its name in keep_headers."
     if misses := (lenient and lenient.log.near_misses) or replay.log.near_misses:
         return _what_varies(resources, case, misses) + also
     if trial.drift:
@@ -246,4 +241,9 @@ def _what_varies(resources: Resources, case: Case, misses: Sequence[NearMiss]) -
     if leaked is None:
         return advise(misses, resources.settings)
     origin = "an earlier trial of this case" if leaked == case.key else f"the case {'/'.join(leaked)}"
-    return f"its requests hold messages of {origin}.\n{_SHARED_AGENT}"
+    return (
+        f"its requests hold messages of {origin}.\n"
+        "The agent object is shared between trials, and keeps its history. Make a new agent, or a new thread or "
+        "session id for its memory, in each trial, and take earlier turns from the `history` parameter. If its memory "
+        "is in a database or a file, that has survived the first run: give each trial its own with `fixtures`."
+    )
