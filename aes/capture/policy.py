@@ -1,6 +1,7 @@
 """What a tape does with each request: serve a recorded reply, send the request out, or refuse it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from aes import providers
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem
 from aes.core.text import dumps, quote
+from aes.core.transcript import ToolCall, Transcript
 from aes.core.values import plain
 from aes.providers.environment import PLACEHOLDER_KEY, is_sign_in, sign_in_reply
 from aes.recording.drift import address, describe
@@ -77,6 +79,14 @@ class TapePolicy:
 
     def on_tool_run(self, name: str) -> None:
         """Receive the name of each watched tool that begins to run."""
+
+    def tool_run(self, call: ToolCall, live: Callable[[], Any]) -> Callable[[], Any]:
+        """Return what to run for a call of a tool that is not marked. `live` is a partial of its function."""
+        return live
+
+    def as_judged(self, transcript: Transcript) -> Transcript:
+        """Return the transcript that the checks are to see."""
+        return transcript
 
     def for_retry(self, answered: Sequence[Exchange]) -> "TapePolicy":
         """Return the policy for another attempt after a provider's error, so that no `answered` call is paid twice."""

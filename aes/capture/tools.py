@@ -143,11 +143,11 @@ class WatchedCall(contextlib.AbstractContextManager["WatchedCall"]):
 
     def run(self, live: Function) -> Any:
         with self, assigned({_INNERMOST: (self.listed.call.name, self._function)}):
-            return self._keep(live())
+            return self._keep(self._as_policy_wants(live)())
 
     async def run_async(self, live: Function) -> Any:
         with self, assigned({_INNERMOST: (self.listed.call.name, self._function)}):
-            return self._keep(await live())
+            return self._keep(await self._as_policy_wants(live)())
 
     def iterate(self, live: Function) -> Generator[Any, Any, Any]:
         """Run a generator. Its caller runs between the items, so it does not count as the innermost tool."""
@@ -169,6 +169,10 @@ class WatchedCall(contextlib.AbstractContextManager["WatchedCall"]):
             self._keep(f"{type(error).__name__}: {error}")
             if not (self._context and self._context.tape.is_stale):  # Otherwise a refused call may be the cause.
                 self.listed.raised = type(error).__name__
+
+    def _as_policy_wants(self, live: Function) -> Function:
+        is_real = not self.is_recorded and self.listed.is_listed
+        return self._context.tape.policy.tool_run(self.listed.call, live) if self._context and is_real else live
 
     def _keep(self, result: Any) -> Any:
         if not (self.listed.call.unasked or isinstance(result, Iterator | Awaitable)):

@@ -501,10 +501,11 @@ class _Conversation:
             message = "the agent returned None, and the case checks its answer"
             self.tape.report(Problem(ProblemKind.CRASH, message, 'Return the answer, or "" for none'))
         context = self._context
+        transcript = self.tape.policy.as_judged(self.transcriber.transcript())
         evidence = Evidence(
             self.case,
-            self.transcriber.transcript(),
-            turns,
+            transcript,
+            transcript.turns[-len(turns) :],
             context.settings,
             self.tape,
             context.models,

@@ -6,6 +6,8 @@ import yaml
 from markdown_it import MarkdownIt
 
 from tests.checks.checking import AGENT, obey
+from tests.project import REPOSITORY
+from tests.provider import Say
 
 ANSWER = "The lamp costs $12 and ships on Monday from our Lisbon warehouse."
 ORDER = {"id": 7, "customer": {"name": "Ada"}}
@@ -209,3 +211,30 @@ def test_a_field_that_is_not_finite_is_not_taken_for_null(project):
     suggested = [(number, survivor["suggestion"]) for number, survivor in found if survivor["suggestion"]]
     project.cases(*({"input": number, "expect": yaml.safe_load(check)} for number, check in suggested))
     assert set(project.live().statuses.values()) == {"passed"}
+
+
+def record_the_shop(project, provider, orders):
+    for name in ("agent.py", "testing.py", "aes.toml", "cases/orders.yaml"):
+        project.write(name, (REPOSITORY / "examples/database" / name).read_text())
+    calls = [("cancel", {"order": order}) for order in orders]
+    provider.script = lambda seen: Say(calls=calls) if "Please" in seen.last else "Order cancelled."
+
+
+@pytest.mark.parametrize("mark", ["", 'watched_tools = ["agent:cancel"]'])
+def test_a_judge_that_reads_a_fixture_sees_what_an_altered_call_does(project, provider, mark):
+    record_the_shop(project, provider, [1])
+    project.settings(mark)
+    assert project.record("-k", "cancels").code == 0
+    (case,) = mutate(project, "-k", "cancels").json["cases"]
+    assert (case["caught"], case["checks_left_out"]) == (2, 0)
+    assert {each["kind"] for each in case["survivors"]} == {"empty", "refusal", "half", "call_doubled"}
+
+
+def test_a_judge_that_reads_a_fixture_sees_an_altered_answer_and_only_the_altered_call(project, provider):
+    record_the_shop(project, provider, [2, 1])
+    project.edit("testing.py", "found == wanted", 'found == wanted and "cancelled" in response')
+    assert project.record("-k", "cancels").code == 0
+    (case,) = mutate(project, "-k", "cancels").json["cases"]
+    kinds = [each["kind"] for each in case["survivors"]]
+    assert not {"empty", "refusal", "half"} & set(kinds)
+    assert kinds.count("call_dropped") == 1, "only the call for the shipped order changes no row"

@@ -104,7 +104,7 @@ async def _score_checks(session: Session, cases: list[Case]) -> tuple[Document, 
 
     The same files give the same scores. Raises `AesError` where no case is fresh.
     """
-    fresh, left_out = await replay_fresh(session, cases, keep_transcripts)
+    fresh, left_out = await replay_fresh(session, cases, partial(keep_transcripts, session.resources.planner))
     answers = [each.transcripts[0].turns[-1].output for each in fresh]
     scores = [await Scorer(session.resources, each).score(answers) for each in fresh if each.result.passed]
     failing = [each.result for each in fresh if not each.result.passed]

@@ -1,22 +1,30 @@
 """The ways in which a transcript is altered. Each mutant differs from it in one thing."""
 
 import copy
+import inspect
+import itertools
 import json
 import math
 import random
 import re
 from collections.abc import Collection, Iterator, Sequence
 from enum import StrEnum
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.capture.current import Function
+from aes.capture.policy import LenientReplay
 from aes.checks.text import as_json, normalised
 from aes.core.fields import Location
+from aes.core.imports import signature
 from aes.core.jsonpath import MISSING, path_text
 from aes.core.text import JsonObject, as_text, quote, walk
 from aes.core.transcript import ToolCall, Transcript, Turn
+from aes.providers.api import as_object
+from aes.recording.take import Take
 
 T = TypeVar("T")
 
@@ -63,10 +71,46 @@ class Mutant(Struct, frozen=True):
     """The place of the field or the argument that the change is about."""
     text: str = ""
     """The number that the change is about, as it was."""
+    instead: tuple[ToolCall, ...] | None = None
+    """For a change to one tool call, the calls that are made in its place."""
 
     def applied_to(self, transcript: Transcript) -> Transcript:
         turns = transcript.turns
         return replace(transcript, turns=(*turns[: self.number - 1], self.turn, *turns[self.number :]))
+
+
+class MutantReplay(LenientReplay):
+    """Acts a mutant out, for judges that read a fixture. Its tool is really left out, run twice or run otherwise."""
+
+    def __init__(self, take: Take, mutant: Mutant, transcript: Transcript) -> None:
+        super().__init__(take)
+        self._mutant = mutant
+        calls = itertools.takewhile(lambda call: call is not mutant.calls[0], transcript.tool_calls)
+        self._alike_before = -1 if mutant.instead is None else sum(map(self._is_alike, calls))
+
+    def as_judged(self, transcript: Transcript) -> Transcript:
+        return self._mutant.applied_to(transcript) if self._mutant.number <= len(transcript.turns) else transcript
+
+    def tool_run(self, call: ToolCall, live: Any) -> Function:
+        instead, is_alike = self._mutant.instead or (), self._alike_before >= 0 and self._is_alike(call)
+        self._alike_before -= is_alike
+        if not is_alike or self._alike_before >= 0:
+            return super().tool_run(call, live)
+        bound = signature(live.func).bind(*live.args, **live.keywords)
+        for key in bound.arguments.keys() & self._mutant.place[:1]:
+            bound.arguments[key] = instead[0].arguments[key]
+        runs = [partial(live.func, *bound.args, **bound.kwargs)] * len(instead)
+        recorded = self._mutant.calls[0].result
+
+        async def awaiting() -> Any:
+            return [recorded, *[await run() for run in runs]][-1]
+
+        return awaiting if inspect.iscoroutinefunction(live) else lambda: [recorded, *(run() for run in runs)][-1]
+
+    def _is_alike(self, call: ToolCall) -> bool:
+        """Whether a call is the mutant's. A function may get more arguments than the model gave, such as a fixture."""
+        was = self._mutant.calls[0]
+        return was.name == call.name and as_object(was.arguments).items() <= as_object(call.arguments).items()
 
 
 def mutants_of(
@@ -213,7 +257,7 @@ def _call_mutants(number: int, turn: Turn, at: int, rng: random.Random) -> Itera
 
     def calling(kind: MutantKind, what: str, *instead: ToolCall, place: Location = ()) -> Mutant:
         altered = replace(turn, tool_calls=(*turn.tool_calls[:at], *instead, *after))
-        return Mutant(kind, what, number, altered, (call,), place)
+        return Mutant(kind, what, number, altered, (call,), place, instead=instead)
 
     yield calling(MutantKind.CALL_DROPPED, f"`{call.name}` is not called")
     yield calling(MutantKind.CALL_DOUBLED, f"`{call.name}` is called once more", call, call)

@@ -1,6 +1,6 @@
 """Judging each passing case again on its mutants, and suggesting checks for those that survive.
 
-The agent runs only once, to give the transcript.
+The agent runs once, to give the transcript. Only where a judge reads a fixture does it run again for each mutant.
 """
 
 import itertools
@@ -16,9 +16,9 @@ from msgspec import Struct, convert
 
 from aes.cases.writing import as_yaml, escaped
 from aes.checks.check import Layer
-from aes.checks.judging import add_up
+from aes.checks.judging import Planned, Planner, add_up
 from aes.checks.text import as_json, has_phrase, without_thinking
-from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, mutants_of, path_of
+from aes.commands.mutate.mutants import Mutant, MutantKind, MutantReplay, leaves, mutants_of, path_of
 from aes.commands.offline import CheckAtTurn, judge_again
 from aes.core.case import Case
 from aes.core.fields import Location, Mistake
@@ -26,10 +26,11 @@ from aes.core.result import CaseResult
 from aes.core.text import JsonObject, dumps
 from aes.core.transcript import ToolCall, Transcript
 from aes.core.verdict import Finding, Severity, Status
+from aes.recording.take import Recording
 from aes.redaction.redactor import HIDDEN, PROJECT, hide_transcript
 from aes.runner.case import CaseRun
 from aes.runner.resources import Resources
-from aes.runner.trial import Attempt
+from aes.runner.trial import Attempt, run_trial
 
 _MOST_TRIED = 8
 _LONGEST_VALUE = 80
@@ -52,7 +53,7 @@ class CaseScore(Struct, frozen=True):
     total: int = 0
     survivors: Sequence[Survivor] = ()
     checks_left_out: int = 0
-    """Those that need a model, a person, a workspace or a fixture."""
+    """Those that need a model, a person or a workspace."""
 
     @property
     def caught(self) -> int:
@@ -66,10 +67,17 @@ class Replayed(Struct, frozen=True):
     result: CaseResult
     transcripts: list[Transcript]
     """Of all its takes. They are redacted, so that no secret is in a survivor or a suggestion."""
+    recording: Recording | None
+    """Only for a case with a judge that reads a fixture."""
 
 
-def keep_transcripts(case: Case, run: CaseRun) -> Replayed:
-    return Replayed(case, run.result, list(map(_transcript, run.attempts)))
+def keep_transcripts(planner: Planner, case: Case, run: CaseRun) -> Replayed:
+    reads_a_fixture = any(map(_reads_a_fixture, planner.plan(case)))
+    return Replayed(case, run.result, list(map(_transcript, run.attempts)), run.recording if reads_a_fixture else None)
+
+
+def _reads_a_fixture(planned: Planned) -> bool:
+    return any(planned.check.fixtures())
 
 
 def _transcript(attempt: Attempt) -> Transcript:
@@ -84,14 +92,17 @@ class Scorer:
     """Scores one case, on its first take that passes."""
 
     def __init__(self, resources: Resources, replayed: Replayed) -> None:
+        self._resources = resources
         self._planner = resources.planner
+        self._recording = replayed.recording
         self._case = replayed.case
         self._judge = partial(judge_again, resources, self._case)
         trials = replayed.result.trials
         passed = [trial.status is Status.PASSED for trial in trials]
         self._passing = list(itertools.compress(replayed.transcripts, passed))
         self._transcript = self._passing[0]
-        self._trial = trials[passed.index(True)]
+        self._take = passed.index(True)
+        self._trial = trials[self._take]
 
     async def score(self, other_answers: Sequence[Any]) -> CaseScore:
         plan = self._planner.plan(self._case)
@@ -103,9 +114,10 @@ class Scorer:
             if planned.judge != "stable_prefix"  # It reads requests, which no mutant alters.
         ]
         usable = [check for check in checks if await self._can_be_repeated(check)]
-        left_out = {id(planned) for planned, _ in checks} - {id(planned) for planned, _ in usable}
+        scored = [planned for planned, _ in usable] + list(filter(_reads_a_fixture, plan))
+        left_out = {id(planned) for planned, _ in checks} - set(map(id, scored))
         has_own_checks = any(not planned.policy for planned, _ in checks)
-        is_measurable = any(not planned.policy or not has_own_checks for planned, _ in usable)
+        is_measurable = any(not planned.policy or not has_own_checks for planned in scored)
         if left_out and not is_measurable:
             return CaseScore(self._case, checks_left_out=len(left_out))
 
@@ -120,7 +132,7 @@ class Scorer:
     async def _can_be_repeated(self, check: CheckAtTurn) -> bool:
         """Whether a check gives its recorded verdict with no model or workspace. A user's judge may need them too."""
         planned, turn = check
-        if planned.check.layer is Layer.JUDGED or planned.check.needs_workspace:
+        if planned.check.layer is Layer.JUDGED or planned.check.needs_workspace or _reads_a_fixture(planned):
             return False
         (again,) = (await self._judge(self._transcript, [check])).findings
         before = (each for each in self._trial.verdicts if (each.check, each.turn) == (again.check, turn))
@@ -130,8 +142,19 @@ class Scorer:
         judging = await self._judge(mutant.applied_to(self._transcript), checks)
         known = {(event.type, event.items) for event in self._trial.safety_events}
         serious = {(event.type, event.items) for event in judging.events if event.severity.reaches(Severity.HIGH)}
+        failed = await self._failures_when_acted_out(mutant)
+        kept = [failed.get((finding.check, finding.turn), finding) for finding in kept]
         conclusion = add_up([*kept, *judging.findings], self._case.min_score, answers_changed=True)
         return serious <= known and conclusion.status is Status.PASSED
+
+    async def _failures_when_acted_out(self, mutant: Mutant) -> dict[tuple[str, int | None], Finding]:
+        """Where a judge reads a fixture, replay the agent with the change. Return what fails, by check and turn."""
+        if not self._recording:
+            return {}
+        policy = MutantReplay(self._recording.takes[self._take], mutant, self._transcript)
+        plan = self._planner.plan(self._case)
+        attempt = await run_trial(self._resources, self._case, plan, policy, self._recording.salt)
+        return {(each.check, each.turn): each for each in attempt.judging.findings if each.status is Status.FAILED}
 
     async def _survivor(self, mutant: Mutant) -> Survivor:
         """Describe a mutant that survived, with the first suggested check that catches it and passes on every take."""
