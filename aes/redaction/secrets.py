@@ -109,7 +109,8 @@ def is_secret_field(name: str, value: str) -> bool:
 
 
 def _is_random(value: str) -> bool:
-    return bool(re.fullmatch(r"[\w.~+/=-]{8,}", value, re.ASCII)) and not is_words(value)
+    is_a_long_word = re.fullmatch("[A-Z]?[a-z]+", value) and 3 * len(re.findall("[aeiouy]", value)) >= len(value)
+    return bool(re.fullmatch(r"[\w.~+/=-]{8,}", value, re.ASCII)) and not (is_words(value) or is_a_long_word)
 
 
 @functools.lru_cache(maxsize=4096)
