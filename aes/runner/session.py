@@ -174,7 +174,12 @@ class Session:
         self.resources = replace(self.resources, slots=Slots(1 if is_serial else self.settings.concurrency))
 
     def tune_interpreter(self) -> None:
-        """Collect garbage and switch threads less often. Call it in a process of aes's own, once all is loaded."""
+        """Collect garbage and switch threads less often. Call it in a process of aes's own, once all is loaded.
+
+        Raises `NeedsNewInterpreter` in a fork of the warm parent that differs from a new process.
+        """
+        if warm := sys.modules.get("aes.runner.warm"):  # Without it this is no fork.
+            warm.require_as_new_process(self.settings.root)
         self.resources.agents.functions.scan()  # A search cannot see what is frozen.
         gc.freeze()
         gc.set_threshold(10_000, 10, 50)

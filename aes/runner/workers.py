@@ -192,7 +192,6 @@ def serve() -> None:
                     if batch.cases:
                         session.prepare([case for _, case in batch.cases])
                     if running is None:
-                        warm.require_as_new_process(session.settings.root)
                         session.tune_interpreter()
                     running = session.loop.create_task(run(session, batch))
                     if not STOPPING.is_set():

@@ -19,10 +19,11 @@ def run(message):
 
 @pytest.mark.parametrize(
     ("command", "step"),
-    [(["run"], r"Cases: 2 of 3, 1 not passed"), (["compare", "--variant", "SHADE=red"], r"Round 1 .*: \d of 6.*")],
+    [(["run"], r"Cases: 2 of 3, 1 not passed"), (["compare", "--variant", "red"], r"Round 1 .*: \d of 6.*")],
 )
 def test_a_pipe_gets_plain_lines(project, command, step):
     project.agent(WAITS)
+    project.settings('[variants.red]\nenv = { SHADE = "red" }')
     project.cases({"expect": {"contains": "bye"}}, *[{"expect": {"contains": "hi"}}] * 2)
     process = project.start(*command, "--format", "json", "--timeout", 60)
     try:
