@@ -180,12 +180,20 @@ class ReuseTools(TapePolicy):
         if not _is_a_tools(channel, request):
             return self._models.decide(channel, request, search)
         arguments = f" with {quote(plain(request.body['arguments']))}" if request.calls_a_tool else ""
-        return search() or Refuse(f"{describe(request)}{arguments} is not in the old takes")
+        code = " with its present code" if request.calls_a_tool and self._has_other_code(request) else ""
+        return search() or Refuse(f"{describe(request)}{arguments} is not in the old takes{code}")
+
+    def _has_other_code(self, request: Request) -> bool:
+        calls = (each.request for each in self.take.exchanges if each.request.calls_a_tool)
+        return any(call.url == request.url and call.body.get("code") != request.body.get("code") for call in calls)
 
 
 def _is_a_tools(channel: Channel, request: Request) -> bool:
-    """Whether a call is the agent's, and goes to anything but a model's provider."""
-    to_provider = request.api or providers.is_model_call(request) or is_sign_in(request)
+    """Whether a call is the agent's, and goes to anything but a model's provider.
+
+    Only the address counts. An order may have the fields `model` and `input` too, and must not be sent again.
+    """
+    to_provider = request.api or providers.is_model_call(replace(request, body=None)) or is_sign_in(request)
     return channel is Channel.AGENT and request.kind in (Kind.TOOL, Kind.HTTP) and not to_provider
 
 

@@ -24,6 +24,7 @@ from aes.core.verdict import Status
 from aes.gate.culprits import Blame, Proof, find_culprits
 from aes.history.baseline import readable_recording
 from aes.history.runs import Commit
+from aes.providers.calls import KEY_VARIABLES
 from aes.recording.take import Recording
 from aes.report.document import Block, Code, Document, Level, Paragraph
 from aes.report.trials import find_case
@@ -52,6 +53,7 @@ def command(name: str, **flags: Any) -> int:
     It exits with 0 if it found the lines, and with 1 if not.
     """
     settings = read_settings(flags)
+    has_a_key = any(map(os.getenv, KEY_VARIABLES))  # A session that replays withholds them.
     launcher().start_parent(settings.root, by_forking=True)
     with Session(SessionOptions(settings, Source.REPLAY, max_cost=flags["max_cost"])) as session:
         cases = session.load()
@@ -59,11 +61,11 @@ def command(name: str, **flags: Any) -> int:
         session.use_baseline(None, cases)
         session.prepare([case])
         session.tune_interpreter()
-        document = session.complete(_blame(session, case, flags))
+        document = session.complete(_blame(session, case, flags, has_a_key=has_a_key))
     return emit(document, flags)
 
 
-async def _blame(session: Session, case: Case, flags: Flags) -> Document:
+async def _blame(session: Session, case: Case, flags: Flags, *, has_a_key: bool) -> Document:
     control = Control(session, must_pass=True)
     doubts = {} if flags["since"] else await control.find([case])
     await control.stop()
@@ -85,6 +87,17 @@ async def _blame(session: Session, case: Case, flags: Flags) -> Document:
             return Blame(Proof(was, first))
         return await find_culprits(lambda made: trial(set(undoing).difference(made)), undoing)
 
+    # A red recording may have replaced the takes that hold the old agent's calls of tools.
+    both = replace(todays, takes=todays.takes + old.takes) if todays and old else todays or old
+
+    async def holds_live(blame: Blame[Edit]) -> bool:
+        """Whether today's version fails live, and passes without the lines. True where no model can be asked."""
+        cost = experiment.forecast([(both, 2)])
+        say(flags, session, f"The case is stale, so what its old answers show is checked live: {cost}")
+        guilty = [edit for edits, _ in blame.causes for edit in edits]
+        now, mended = [await experiment.trial(case, both, Source.LIVE, None, edits) for edits in ((), guilty)]
+        return not experiment.spending.paid or not (now.passes or mended.failures)
+
     trials = 25 + 4 * len(undoing).bit_length()
     passed_then = {take.id for take in (old.takes if old else ()) if take.status is Status.PASSED}
     blame: Blame[Edit] = Blame()
@@ -94,16 +107,18 @@ async def _blame(session: Session, case: Case, flags: Flags) -> Document:
             if blame.causes or (blame.first.without.failures and one.takes[0].id in passed_then):
                 break  # Where the old code fails a take that it passed, a check has changed.
         else:
-            # A red recording may have replaced the takes that hold the old agent's calls of tools.
-            both = replace(todays, takes=todays.takes + old.takes) if todays and old else todays or old
-            if undoing:
-                say(flags, session, f"Searching {changes} since {since}: {experiment.forecast([(both, trials)])}")
-                experiment.runs.clear()
-                blame = await search(both, Source.LIVE)
+            blame = Blame()
+        is_settled = blame != Blame() and not (blame.causes and experiment.was_stale and has_a_key)
+        if undoing and not is_settled and not (blame.causes and await holds_live(blame)):
+            say(flags, session, f"Searching {changes} since {since}: {experiment.forecast([(both, trials)])}")
+            experiment.runs[:] = [run for run in experiment.runs if run[0].paid]
+            blame = await search(both, Source.LIVE)
 
     culprits = [[_culprit(edit, files[edit.path], experiment.hide) for edit in edits] for edits, _ in blame.causes]
     found = list(itertools.chain(*culprits))
     doubt = [Paragraph(f"aes compared with HEAD. Name another commit with --since. {why}") for why in doubts.values()]
+    if found and experiment.was_stale and not experiment.spending.paid:
+        doubt.append(Paragraph("The case is stale, and fails so with its old answers. To be sure, run: aes record"))
     blocks = [*doubt, *_causes(blame, culprits), Paragraph(experiment.bill())]
     more = "" if blame.is_whole else " Other changes may harm it too."
     conclusion = f"{case_name(case.key)} fails because of {len(found)} of {changes}.{more}"

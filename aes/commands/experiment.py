@@ -19,7 +19,7 @@ from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.problem import ProblemKind
 from aes.core.progress import progress
-from aes.core.result import CaseResult, Counts, Source, Spending, Trial, tally
+from aes.core.result import CaseResult, Counts, ErrorKind, Source, Spending, Trial, tally
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.recording.take import Recording
@@ -62,6 +62,8 @@ class Experiment:
         self.ledger = session.resources.ledger
         self.runs: list[tuple[Spending, bool]] = []
         """What each trial cost, and whether it stopped at a call that no take holds."""
+        self.was_stale = False
+        """Whether a replay with no edits went on with old answers past a request that differs."""
         self.obstacle = ""
         """Why the last version to give no evidence gave none."""
 
@@ -98,6 +100,7 @@ class Experiment:
             except AesError as error:
                 self.obstacle = self.hide(str(error))
                 break
+            self.was_stale |= bool(trial.drift and source is Source.REPLAY and not edits)
             crash = re.sub(r"\d", "", trial.reason) if trial.fault else ""
             if crashes is not None and not edits:
                 crashes.add(crash)
@@ -121,9 +124,13 @@ class Experiment:
         self._advance()
         return cast(Trial, result.trials[0])
 
+    @property
+    def spending(self) -> Spending:
+        return sum((spending for spending, _ in self.runs), Spending())
+
     def bill(self) -> str:
         """Say what was run and paid, and what kept trials from their end."""
-        total = sum((spending for spending, _ in self.runs), Spending())
+        total = self.spending
         stopped = sum(was_stopped for _, was_stopped in self.runs)
         sentences = (
             f"{count(len(self.runs), 'trial')}, {cost_text(total.cost) if total.paid else 'no model was called'}.",
@@ -150,5 +157,9 @@ async def _run_here(case: Case, old: Recording | None, resources: Resources) -> 
     trial = replace(attempt.trial, detail="")
     if trial.status is Status.STALE and (trial.would_fail or not any(map(attempt.log.first, _REFUSALS))):
         trial.status = Status.FAILED if trial.would_fail else Status.PASSED  # With the recorded answers, that is.
+        if (crash := attempt.log.first(ProblemKind.CRASH)) and not any(map(attempt.log.first, _REFUSALS)):
+            trial = replace(trial, fault=ErrorKind.CRASH, reason=attempt.log.redactor.text(str(crash)))
+    if (stop := attempt.log.first(ProblemKind.STOPPED)) and not trial.counted:
+        trial.reason = attempt.log.redactor.text(str(stop))
     result = CaseResult(*case.key, trial.status, trials=(trial,), spending=resources.ledger.close_case(case.key))
-    return result, bool(attempt.log.first(ProblemKind.STOPPED))
+    return result, bool(stop)

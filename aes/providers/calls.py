@@ -94,6 +94,7 @@ _UNDECODED_PATH = re.compile(
     # OpenAI, and the servers that copy it
     r"/(chat|fim|agents|v1|deployments/[^/]+)/completions/?$"
     r"|/threads(/[^/]+)?/runs(/stream|/wait|/[^/]+/submit_tool_outputs)?$"
+    r"|/(v\d\w*|openai)/agents/(sessions(/[^/]+/events)?|automations/[^/]+/invocations)$"
     r"|/v\d/models/.+/(predictions|generate|generate_stream)$"
     # Anthropic
     r"|/v1/(complete|messages/batches|sessions/sesn_[^/]+/events)$"
@@ -110,7 +111,8 @@ _HOUSEKEEPING_PATH = re.compile(
     # OpenAI, and the servers that copy it
     r"/(v\d\w*|openai)/(files|uploads|moderations|vector_stores|assistants|containers|fine_tuning|evals"
     r"|organization|traces|skills|libraries|datasets|realtime/(sessions|client_secrets))(/[^:]*)?$"
-    r"|/(v\d\w*|openai)/(agents(/(?!completions)[^/]+)?|threads(/(?!runs)[^/]+(/messages(/[^/]+)?)?)?)$"
+    r"|/(v\d\w*|openai)/agents(/(ag(ent)?|asst)[_:-][^/]+|/(environments|history_stores|memory_stores)(/.*)?)?$"
+    r"|/(v\d\w*|openai)/threads(/(?!runs)[^/]+(/messages(/[^/]+)?)?)?$"
     r"|/(cancel|moderations|search|(de)?tokenize|apply-template|estimate-token-count)$"
     r"|/responses/input_tokens$|/conversations/[^/]+/items(/[^/]+)?$"
     # Anthropic
@@ -198,8 +200,8 @@ def is_model_call(request: Request) -> bool:
     on_model_host = bool(MODEL_HOSTS.fullmatch(url.hostname or ""))
     if request.method != "POST":
         return (on_model_host or url.scheme in ("ws", "wss")) and bool(_SOCKET_PATH.search(path))
-    if _HOUSEKEEPING_PATH.search(path):
-        return False
+    if _HOUSEKEEPING_PATH.search(path):  # A session of Anthropic's may start its agent at once.
+        return bool(as_object(request.body).get("initial_events"))
     if _UNDECODED_PATH.search(path):
         return True
     # OpenAI's conversations only store items. Mistral's, on the same path, are told by their body.

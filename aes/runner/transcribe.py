@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.core.case import Persona, Simulation, in_words
 from aes.core.errors import AesError
-from aes.core.exchange import Exchange, Reply, Request
+from aes.core.exchange import Exchange, Kind, Reply, Request
 from aes.core.text import JsonObject, as_text, dumps, jsonable
 from aes.core.transcript import (
     BLIND_SPOTS,
@@ -138,6 +138,8 @@ class Transcriber(Struct):
             turn = _with_unasked_runs(turn, unasked)
         if has_children and observed:
             noted = [*noted, *_spots_of_children(calls, turn, observed)]
+        if exchanges and not self._calls and not isinstance(response.tool_calls, list):
+            noted = [*noted, *_spots_of_services(exchanges)]
         if calls or noted or metadata:
             turn = _with_blind_spots(turn, calls, response, noted, observed)
         if self.observed is None and turn.blind_spots:
@@ -608,6 +610,13 @@ def _spots_of_call(call: _Call, output: str, observed: Collection[str]) -> Itera
         if tool.name.endswith(_SEVERAL_CALLS):
             reason = f"the model calls tools through {tool.name}, and aes cannot see whether the agent runs them"
             yield from _hiding(set(_RECIPIENT.findall(dumps(tool.arguments))) - seen, reason)
+
+
+def _spots_of_services(exchanges: Sequence[Exchange]) -> Iterator[BlindSpot]:
+    """Yield a blind spot for each post of an agent that has called no model. Its work may be done at the other end."""
+    for request in (exchange.request for exchange in exchanges):
+        if request.kind is Kind.HTTP and request.method not in ("GET", "HEAD", "OPTIONS"):
+            yield BlindSpot(f"aes saw no model call, and the agent may work through {address(request)}", _REPORT)
 
 
 def _spots_of_children(calls: Sequence[_Call], turn: Turn, observed: Collection[str]) -> Iterator[BlindSpot]:

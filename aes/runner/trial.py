@@ -528,7 +528,8 @@ def _as_new_call(problem: Problem, stops: bool) -> Problem:
     if problem.kind is not ProblemKind.MISS:
         return problem
     kind = ProblemKind.STOPPED if stops else ProblemKind.NEW_CALL
-    remedy = "Give its result in the case's tool_results, or record the case without --reuse-tools"
+    other_way = "add --run-tools" if stops else "record the case without --reuse-tools"
+    remedy = f"Give its result in the case's tool_results, or {other_way}"
     return Problem(kind, f"{problem.message}, so it did not run", remedy)
 
 

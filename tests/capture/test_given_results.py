@@ -299,3 +299,19 @@ def test_reusing_tools_lets_nothing_out_that_cannot_be_recorded(shop):
     shop.edit("agent.py", 'return ran("plain")', raw)
     assert shop.record("--reuse-tools").case["status"] == "error"
     assert_only_models_were_called(shop)
+
+
+def test_an_order_that_looks_like_a_question_to_a_model_is_not_sent_again(project, provider):
+    project.agent("""
+        import httpx2, openai, os
+        def run(message):
+            httpx2.post(os.environ["OPENAI_BASE_URL"].removesuffix("v1") + "orders", json={"model": "X200", "input": "230V"})
+            openai.OpenAI().chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": "Hello."}])
+            return message
+    """)
+    provider.script = lambda seen: "Hi." if "chat" in seen.path else Raw({"id": 1})
+    project.cases({"expect": {"contains": "hi"}})
+    assert project.record().code == 0
+    project.edit("agent.py", "Hello.", "Good day.")
+    assert project.record("--reuse-tools").code == 0
+    assert [seen.path for seen in provider.seen].count("/orders") == 1

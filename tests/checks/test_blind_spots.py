@@ -219,3 +219,23 @@ def test_a_tool_that_is_called_in_reasoning_alone_or_inside_a_wrapper_is_unknown
     cases = project.live().json["cases"]
     assert [case["status"] for case in cases] == ["error", "error", "passed"]
     assert all("watched_tools" in case["reason"] for case in cases[:2])
+
+
+def test_a_post_with_no_model_call_or_to_a_hosted_agent_is_unknown_until_the_agent_reports(project):
+    project.agent(
+        ASKS
+        + """
+def run(message):
+    if "asks" in message: ask("hi")
+    if "reads" in message: httpx2.get(BASE + "/orders")
+    if "posts" in message: post("/ask", question="hi")
+    if "hosted" in message: post("/v1/agents/sessions", agent_id="agent_1")
+    return aes.Response("Done.", tool_calls=[]) if "reports" in message else "Done."
+"""
+    )
+    project.provider.script = lambda seen: "Hello." if "chat" in seen.path else Raw({"id": 1})
+    unknown, passing = ("posts", "hosted", "asks-hosted"), ("reads", "asks-posts", "posts-reports", "idles")
+    project.cases(*({"id": name, "input": name, "expect": NO_REFUND} for name in (*unknown, *passing)))
+    for outcome in (project.record(), project.live()):
+        assert outcome.statuses == dict.fromkeys(unknown, "error") | dict.fromkeys(passing, "passed")
+    assert "aes.Response(tool_calls=" in outcome.json["cases"][0]["reason"]

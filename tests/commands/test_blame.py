@@ -1,5 +1,7 @@
 """`aes blame` names the changed lines that make a case fail, and nothing where it has no proof."""
 
+import json
+
 import pytest
 
 from tests.provider import Say
@@ -134,3 +136,32 @@ def test_a_cancelled_search_leaves_no_copy_of_the_project(shop, project, tmp_pat
     project.provider.script = lambda seen: process.terminate() or "Refunded."
     process.communicate(timeout=100)
     assert (process.returncode, list(temporary.iterdir())) == (130, [])
+
+
+def answers_in_json_if_asked(seen):
+    system = seen.body["messages"][0]["content"]
+    answer = "Refused" if "Never refund" in system else "Refunded"
+    return json.dumps({"answer": answer}) if "JSON" in system else answer
+
+
+def test_a_prompt_and_its_parser_that_change_together_are_not_blamed_for_the_old_answers(project, shop):
+    project.agent(AGENT)
+    project.provider.script = answers_in_json_if_asked
+    shop.first_day()
+    project.edit("agent.py", "Be polite.", "Answer in JSON.")
+    project.edit("agent.py", "return answer", 'return json.loads(answer)["answer"]')
+    harmless = blame(project)
+    assert (harmless.code, harmless.json["culprits"]) == (1, [])
+    project.edit("agent.py", "Never refund sales.\n", "")
+    assert [removed for _, _, removed, _ in named(blame(project))] == [["Never refund sales."]]
+
+
+def test_a_crash_beside_a_harmless_prompt_edit_is_blamed_alone(project, shop):
+    project.agent(AGENT)
+    shop.first_day()
+    project.edit("agent.py", "Be polite.", "Be kind.")
+    project.edit("agent.py", "return answer", "return answer.txt")
+    calls = len(project.provider.seen)
+    for options in ({"offline": True}, {}):
+        assert [added for *_, added in named(blame(project, **options))] == [["    return answer.txt"]]
+    assert len(project.provider.seen) == calls + 2
