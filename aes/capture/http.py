@@ -390,6 +390,8 @@ def start(
     if tape.group.shared and (rules.is_shared(url) or tape.group.shared.lookup.is_cached(request)):
         _note_unseen(context, request, "shared_requests")
         context = TapeContext(tape.group.shared, Channel.AGENT)
+    elif tape.policy.is_shared and providers.is_chat(request):
+        context = TapeContext(tape.group.caller_of(request) or tape, Channel.AGENT)
     sent = sent_with(request, named, timeout if isinstance(timeout, int | float) else _declared_timeout(named))
     try:
         exchange, answered = context.tape.play(context.channel, request, sent)
@@ -486,7 +488,7 @@ def request_of(method: str, url: str, headers: HeadersByName, content: bytes, *,
 def _note_for_dependent_trials(tape: Tape, request: Request) -> None:
     """If the caller is a queue's worker, tell the other trials that gave it jobs that they cannot see this call."""
     for dependent in served_trials() - {tape}:
-        if providers.is_model_call(request):
+        if providers.is_model_call(request) and not tape.policy.is_shared:
             reason = "a worker that another trial started took a job from this one's queue, and called a model"
             remedy = "Start a worker in each trial, or use a ThreadPoolExecutor"
             dependent.report(unseen_model_call(reason, remedy, is_chat=providers.is_chat(request)))

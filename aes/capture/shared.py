@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.capture.policy import Action, Replay, Reuse, ReuseTools, Search, TapePolicy
-from aes.capture.tape import Tape, TapeGroup
+from aes.capture.tape import HAND_OVER_WORK, Tape, TapeGroup
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.core.files import locked
 from aes.core.problem import Problem, ProblemKind, unseen_model_call, unseen_tool_call
@@ -22,7 +22,6 @@ from aes.recording.take import Recording, Take
 from aes.redaction.redactor import is_undecoded
 
 _UNOWNED = "a thread that belongs to no trial called a model, so that call is in no transcript"
-_OWN_IT = "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()"
 
 
 class _ForAllTrials(TapePolicy):
@@ -39,14 +38,16 @@ class _ForAllTrials(TapePolicy):
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         if providers.is_model_call(request) and not self._group.rules.is_shared(request.url):
-            self._group.report_to_all(Problem(ProblemKind.WARNING, f"{_UNOWNED.capitalize()}. {_OWN_IT}."))
-            self._group.report_to_all(unseen_model_call(_UNOWNED, _OWN_IT, is_chat=providers.is_chat(request)))
+            self._group.report_to_all(Problem(ProblemKind.WARNING, f"{_UNOWNED.capitalize()}. {HAND_OVER_WORK}."))
+            self._group.report_to_all(unseen_model_call(_UNOWNED, HAND_OVER_WORK, is_chat=providers.is_chat(request)))
         if request.kind is Kind.TOOL and "mcp" not in request.body:
             self.on_tool_run(request.url)
         return self._inner.decide(channel, request, search)
 
     def on_tool_run(self, name: str) -> None:
-        self._group.report_to_all(unseen_tool_call(f"a thread that belongs to no trial called {name}", _OWN_IT, name))
+        self._group.report_to_all(
+            unseen_tool_call(f"a thread that belongs to no trial called {name}", HAND_OVER_WORK, name)
+        )
 
     def on_problem(self, problem: Problem) -> None:
         if problem.kind in (ProblemKind.MISS, ProblemKind.HARNESS, ProblemKind.UNRECORDABLE):

@@ -17,7 +17,7 @@ from aes.capture.soundness import Period, unanswered
 from aes.core.errors import Abort, Miss
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.core.imports import own
-from aes.core.problem import Problem, ProblemKind
+from aes.core.problem import Problem, ProblemKind, unseen_tool_call
 from aes.core.result import Drift, Key
 from aes.core.threads import may_go_on
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
@@ -30,6 +30,7 @@ from aes.recording.take import Take, may_be_cached, take_id
 from aes.redaction.redactor import CHOICE_PREFIX, Redactor
 
 WORKSPACE = "<aes:workspace>"
+HAND_OVER_WORK = "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()"
 SECONDS_AFTER_A_MISS = 0.5
 """How long an agent has to end by itself after a miss, before it is stopped."""
 _SECONDS_FOR_THREADS = 2.0
@@ -124,7 +125,7 @@ class Tape:
         self.answers_only = False
         """Whether the agent's answers are recorded in place of its calls. The agent's adapter sets this."""
         self.must_run_alone = False
-        """Whether a connection may have been the agent's, or another trial's fixture's. The supervisor sets this."""
+        """Whether a call or a connection may have been this trial's, or another's that ran beside it."""
         self.turn = 1
         """The number that new exchanges get. The conversation sets this."""
         self.waited = 0.0
@@ -139,6 +140,7 @@ class Tape:
         self.problems: Final[dict[Problem, None]] = {}
         """An ordered set."""
         self._key = key
+        self._salt = salt
         self.started: Final = datetime.now(UTC).astimezone()
         self.lookup = Lookup(policy.take, rules, self.redactor, self.started.timestamp())
         if policy.is_check:
@@ -449,6 +451,8 @@ class TapeGroup(Struct, eq=False):
     """The running threads and pool jobs of trials."""
     first_calls: list[Exchange] = []
     """The first live calls of trials that a process may make only once."""
+    takes_turns: bool = False
+    """Whether trials must run one at a time, as a thread of no trial calls a model for them."""
     _checked: int = 0
     _suspects: list[Exchange] = []
     """The shared calls that went out and are not known to have been answered."""
@@ -460,6 +464,27 @@ class TapeGroup(Struct, eq=False):
         for problem in self.inherited:
             tape.report(problem)
         return tape
+
+    def caller_of(self, request: Request) -> Tape | None:
+        """Return the trial for which a thread of no trial, such as a server's, asks a chat model.
+
+        That is known only of a trial that runs alone, so several that are running must each run again.
+        Returns None if no trial is running, or if the recordings are older and keep that call in `shared.json`.
+        """
+        running = list(self.running)
+        holders = [tape for tape in running if not tape.replays(Channel.AGENT) or tape.lookup.holds(request)]
+        if not running or (not holders and self.shared and self.shared.lookup.holds(request)):
+            return None
+        self.takes_turns = True
+        caller = (holders or running)[0]
+        if len(running) == 1:
+            caller.report(unseen_tool_call("a thread that belongs to no trial may have run tools", HAND_OVER_WORK))
+            return caller
+        for tape in running:
+            tape.must_run_alone = True
+        spare = Tape(self.rules, caller.policy, caller._salt, group=self)  # It stays open when that trial ends.
+        spare._paid, spare._periods = caller._paid, caller._periods
+        return spare
 
     async def wait_for_threads(self) -> None:
         """Give the threads and jobs that trials left running a little time, so that a late call of theirs is seen."""

@@ -52,7 +52,7 @@ def command(folder: Path, github: bool, skill: bool) -> None:
     if skill:
         _write_missing(repository, dict.fromkeys(_SKILL_PLACES, read_text(_TEMPLATES / "skill/SKILL.md")))
     there = f"cd {folder} && " if folder != Path() else ""
-    click.echo(f"\nNext: {there}aes record && aes run && aes baseline save")
+    click.echo(f"\nNext: {there}aes record && aes baseline save && aes run")
 
 
 def _write_missing(folder: Path, files: Mapping[str, str]) -> None:

@@ -391,7 +391,7 @@ class RerunPlan:
                 left -= size
         if not (keys := trials | control):
             return None
-        question = "to tell a fall from noise" if falls else "to tell a fix from luck"
+        question = "to test for a fall" if falls else "to tell a fix from luck"
         return Round(trials, control, f"Running {self._describe(keys)} again, {question}.")
 
     def add(self, round_: Round, trials: Outcomes, control: Outcomes, no_control: Mapping[Key, str]) -> bool:

@@ -186,6 +186,10 @@ class Lookup:
             return replace(found, reply=self._to_this_home.reply(found.reply, request))
         return found
 
+    def holds(self, request: Request) -> bool:
+        """Whether an unused call of the agent's matches. Unlike `find`, this notes no miss."""
+        return self._first_match(self.unused, Channel.AGENT, request) is not None
+
     def is_cached(self, request: Request) -> bool:
         """Whether this is a call that a process makes once, for whichever trial comes first."""
         return bool(self._cached and not request.api and self._first_match(self._cached, Channel.AGENT, request))

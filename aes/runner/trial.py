@@ -111,13 +111,16 @@ async def _run_with_retries(resources: Resources, case: Case, plan: Plan, policy
     paid: list[Exchange] = []
     retries = 0
     on_main_thread = resources.uses_main_thread and resources.agents.setups[case.setup_key].is_blocking
-    slots = resources.slots
+    slots, group = resources.slots, resources.shared.group
     is_alone = False
     while True:
         async with slots.all() if (on_main_thread or is_alone) and slots.number > 1 else slots.one:
+            if group.takes_turns and not is_alone:
+                is_alone = True
+                continue
             if policy.live_channels and not retries and resources.ledger.over_budget:
                 raise OverBudget
-            tape = resources.shared.group.open_tape(*_with_old_tools(resources, case, policy, salt), case.key)
+            tape = group.open_tape(*_with_old_tools(resources, case, policy, salt), case.key)
             with assigned({threads.ON_MAIN_THREAD: on_main_thread}):
                 attempt = await _Conversation(resources, case, plan, tape).attempt()
         paid += attempt.log.paid

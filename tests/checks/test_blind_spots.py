@@ -106,31 +106,56 @@ def run(message):
         assert list(outcome.statuses.values()) == statuses
 
 
-def test_a_model_call_by_a_thread_of_no_trial_is_a_blind_spot(project):
-    project.agent(
-        ASKS
-        + """
+ASKS_A_WORKER = (
+    ASKS
+    + """
 jobs = queue.Queue()
 
 def work():
     while True:
-        question, done = jobs.get()
-        ask(question, tools=TOOLS)
-        done.set()
+        question, answers = jobs.get()
+        answers.put(ask(question, tools=TOOLS))
 
 threading.Thread(target=work, daemon=True).start()
 
 def run(message):
-    jobs.put((message, done := threading.Event()))
-    done.wait()
-    return aes.Response("Done.", tool_calls=["lookup"])
+    jobs.put((message, answers := queue.Queue()))
+    return answers.get() or "Done."
 """
-    )
-    project.provider.say(Say(calls=[("refund", {})]))
-    project.cases({"expect": NO_REFUND}, {"expect": {"max_steps": 5}})
-    for outcome in (project.record(), project.replay()):
-        assert set(outcome.statuses.values()) == {"error"}
-        assert "ThreadPoolExecutor" in outcome.case["reason"]
+)
+
+
+def test_a_model_call_by_a_thread_of_no_trial_is_the_running_trials(project):
+    project.agent(ASKS_A_WORKER)
+    project.provider.script = lambda seen: Say(calls=[("refund", {})]) if seen.last == "broken" else "No."
+    checks = [("broken", NO_REFUND), ("hello", {"max_cost": 1}), ("broken", {"max_cost": 1}), ("hello", NO_REFUND)]
+    project.cases(*({"input": text, "expect": expect} for text, expect in checks))
+    for outcome in (project.record(), project.replay(), project.replay("--concurrency", "4")):
+        assert list(outcome.statuses.values()) == ["failed", "passed", "passed", "error"]
+        assert "ThreadPoolExecutor" in outcome.json["cases"][-1]["reason"]
+    project.edit("agent.py", "ask(question, tools", "ask(question + '!', tools")
+    assert set(project.replay().statuses.values()) == {"stale"}
+
+
+def test_each_trial_gets_its_own_answer_through_a_thread_of_no_trial(project):
+    project.agent(ASKS_A_WORKER)
+    project.cases({"expect": {"contains": "Yes"}, "trials": 3})
+    project.provider.say("Yes.")
+    assert project.record().code == 0
+    project.provider.say("Yes.", "No.", "Yes.")
+    for outcome in (project.record("--all", "--concurrency", "1"), project.replay()):
+        assert [trial["status"] for trial in outcome.case["trials"]] == ["passed", "failed", "passed"]
+
+
+def test_a_threads_model_call_that_is_in_the_shared_file_still_replays_as_a_blind_spot(project):
+    project.agent(ASKS_A_WORKER)
+    project.cases({"expect": {"contains": "echo"}}, {"expect": {"max_steps": 5}})
+    project.write("aes.toml", 'agent = "agent:run"\nshared_requests = ["*/completions"]')
+    project.record()
+    project.write("aes.toml", 'agent = "agent:run"')
+    answered, counted = project.replay().json["cases"]
+    assert (answered["status"], counted["status"]) == ("passed", "error")
+    assert "ThreadPoolExecutor" in counted["reason"]
 
 
 def test_a_setting_that_keeps_a_model_call_off_the_tape_is_named(project):

@@ -244,3 +244,19 @@ def test_another_services_host_and_query_count(project):
     project.edit("agent.py", "Bern", "Oslo")
     project.edit("agent.py", "127.0.0.1", "localhost")
     assert project.replay().case["reason"] == "the address of a request changed"
+
+
+def test_a_short_id_that_a_library_gives_a_tool_call_may_differ(project):
+    project.agent("""
+import uuid
+from openai import OpenAI
+
+def run(message):
+    call = {"id": uuid.uuid4().hex[:9], "type": "function", "function": {"name": "lookup", "arguments": '{"id": "a1b2c3d4e"}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"], "content": "ok"}]
+    return OpenAI().chat.completions.create(model="m", messages=messages).choices[0].message.content
+""")
+    project.cases({"expect": {"contains": "echo"}})
+    assert (project.record().code, project.replay().code) == (0, 0)
+    project.edit("agent.py", "a1b2c3d4e", "a1b2c3d4f")
+    assert project.replay().case["status"] == "stale"

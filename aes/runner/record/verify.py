@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.policy import LenientReplay, Replay
+from aes.core import threads
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import Exchange, Kind
@@ -33,6 +34,8 @@ from aes.runner.trial import Attempt, run_trial
 from aes.runner.warm import note_libraries
 from aes.runner.worker_process import Batch, Job, WorkerProcess
 
+_SECONDS_TO_IMPORT = 30
+"""The least time that the other process gets, where `timeout` is shorter."""
 _MARKED = (
     "A tool that is marked gives back only its result or exception, and what it did to the workspace: "
     "not a change to its arguments, nor a library's object that the exception holds."
@@ -88,7 +91,12 @@ class Checker:
                 resources.shared.save()
                 note_libraries(resources.settings.root)
                 atexit.register(self._worker.stop)
-                await self._ask(resources.agents.cases, [])
+                seconds = max(resources.settings.timeout, _SECONDS_TO_IMPORT)
+                try:
+                    await asyncio.wait_for(self._ask(resources.agents.cases, []), seconds)
+                except TimeoutError:  # It may be waiting for a port or a lock that this process holds.
+                    self._failure = f"it had not imported the agent after {seconds:g} seconds"
+                    await threads.call(self._worker.stop)
 
     async def check(self, resources: Resources, case: Case, take: Take, salt: str, live: Trial) -> tuple[Checked, Take]:
         """Replay a take, and return it too, as it is to be saved.

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.project import CHAT_AGENT
+
 AGENT = """
 import json, os, urllib.request, uuid
 {setup}
@@ -37,4 +39,15 @@ def test_an_agent_that_only_one_process_can_import_is_recorded_with_a_warning(pr
     outcome = project.record()
     assert outcome.code == 0
     assert "checked in the process that recorded it" in " ".join(outcome.trial["warnings"])
+    assert project.replay().code == 0
+
+
+@pytest.mark.slow
+def test_an_import_that_never_ends_in_the_second_process_does_not_hold_up_recording(project):
+    project.agent("import fcntl\nfcntl.flock(HELD := open('lock', 'w'), fcntl.LOCK_EX)\n" + CHAT_AGENT)
+    project.settings("timeout = 5")
+    project.cases({"expect": {"contains": "echo"}})
+    recorded = project.record()
+    assert recorded.code == 0
+    assert "it had not imported the agent after 30 seconds" in recorded.text
     assert project.replay().code == 0
