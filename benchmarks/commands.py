@@ -70,22 +70,23 @@ def steps(folder):
     commit(folder)
     for line in (
         *("run", "run --workers 2", "run --live", "record -k c", "diff", "show c1", "history", "baseline show"),
-        *("report -o out/r.html", "report -o out/r.csv", "report -o out/r.xml", "recordings list", "redact"),
+        *("report -o out/r.html", "report -o out/r.csv", "report -o out/r.xml", "recordings show", "redact"),
         *("mutate", "mutate --prompt policy.md --dry-run", "faults", "compare --model gpt-4o --max-cost 100"),
         *("run --shard 1/2 -o out/1.json", "run --shard 2/2 -o out/2.json", "merge out/1.json out/2.json"),
-        *("import promptfooconfig.yaml -o out/p.yaml", "import chats.jsonl -o out/c.yaml"),
     ):
         yield line, (*AES, *line.split()), 0
     yield "Runner", (sys.executable, "use_runner.py"), 0
     yield "pytest --aes", (*pytest, "--aes", "cases"), 0
     yield "aes_tape, recording", (*pytest, "--aes-record", "test_tape.py"), 0
     yield "aes_tape", (*pytest, "test_tape.py"), 0
+    yield "cmd: agent, recording", (*AES, "record", "by_command", "--trials", 1, "--no-baseline"), 0
+    yield "cmd: agent", (*AES, "run", "by_command", "--trials", 1, "--no-baseline"), 0
     write(folder, {"policy.md": "Be kind.\n" + (folder / "policy.md").read_text().partition("\n")[2]})
     yield "run, all stale", (*AES, "run"), 1
     yield "record, with the control", (*AES, "record"), 1
     yield "blame", (*AES, "blame", "c0"), 0
-    yield "cmd: agent, recording", (*AES, "record", "by_command", "--trials", 1, "--no-baseline"), 0
-    yield "cmd: agent", (*AES, "run", "by_command", "--trials", 1, "--no-baseline"), 0
+    for file in ("promptfooconfig.yaml", "chats.jsonl"):
+        yield f"import {file}", (*AES, "import", file), 0
 
 
 def measure(cases):
