@@ -34,7 +34,8 @@ class Step:
 
     def __str__(self) -> str:
         failures = f", {self.not_passed:,} not passed" if self.not_passed else ""
-        return f"{self.title}: {self.done:,} of {self.total:,}{failures}"
+        total = f" of {self.total:,}" if self.done <= self.total else ""  # A search's total is an estimate.
+        return f"{self.title}: {self.done:,}{total}{failures}"
 
 
 _steps: list[Step] = []

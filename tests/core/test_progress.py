@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from aes.core.progress import Step
 from tests.runner.trial.test_debugging import Terminal
 
 pytestmark = pytest.mark.slow
@@ -43,3 +44,11 @@ def test_work_that_counts_nothing_shows_too_and_leaves_the_terminal_clean(projec
         assert "\r\x1b[KRunning 1 case live" in "\r" + terminal.read(until="1 passed")
     finally:
         terminal.close()
+
+
+def test_a_search_that_outruns_its_estimate_shows_no_total():
+    step = Step("Trials", total=1)
+    step.advance()
+    assert str(step) == "Trials: 1 of 1"
+    step.advance()
+    assert str(step) == "Trials: 2"
