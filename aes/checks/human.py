@@ -16,7 +16,7 @@ from pydantic import BeforeValidator, Field
 from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided
 from aes.checks.model import Dimensions, Prose
 from aes.core.errors import AesError, Diagnostic, InvalidInput
-from aes.core.files import read_text, shown, write_text
+from aes.core.files import exists, read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import JsonObject, as_text, digest, dumps, fields_of, quote
 from aes.core.transcript import ToolCall, Turn
@@ -118,7 +118,7 @@ def labels_path(settings: Settings) -> Path:
 
 def read_labels(path: Path) -> Labels:
     """Read the labels file, if there is one. Raises `AesError` for one that is damaged or newer than this aes."""
-    if not path.exists():
+    if not exists(path):
         return {}
     state = path.stat()
     return _read(path, (state.st_ino, state.st_mtime_ns, state.st_size))

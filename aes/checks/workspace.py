@@ -19,6 +19,7 @@ from aes.checks.registry import CHECKS
 from aes.checks.text import Patterns, Phrases, compiled
 from aes.core.errors import AesError
 from aes.core.fields import Count, Form, Many, Pattern, Positive, typed
+from aes.core.files import exists
 from aes.core.imports import own
 from aes.core.text import clip, count, quote
 from aes.core.transcript import Turn
@@ -105,7 +106,7 @@ def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
     """Judge one name, which may be a pattern."""
     try:
         paths = sorted(root.glob(name)) if "*" in name else [root / name]
-        present = [path for path in paths if path.exists() or (path.is_symlink() and not form.exists)]
+        present = [path for path in paths if exists(path) or (path.is_symlink() and not form.exists)]
     except (OSError, ValueError) as error:  # A locked folder, a name that is too long, or **.txt before Python 3.13.
         return unknown(name, f"cannot look for {name}: {getattr(error, 'strerror', error)}")
     found = [path.relative_to(root).as_posix() for path in present]

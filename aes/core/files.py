@@ -25,6 +25,15 @@ def shown(path: Path) -> str:
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
+def exists(path: Path) -> bool:
+    """Whether there is such a file. Raises `OSError` for a locked folder, where Python 3.14's `Path.exists` says no."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """The text of a UTF-8 file, with or without a byte order mark, in any line ending.
 

@@ -8,7 +8,7 @@ from msgspec import convert
 from msgspec.structs import asdict
 
 from aes.core.errors import AesError
-from aes.core.files import read_text, shown, write_text
+from aes.core.files import exists, read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import JsonObject, fields_of, without
 from aes.core.verdict import JUDGED
@@ -40,7 +40,7 @@ def readable_recording(settings: Settings, key: Key) -> Recording | None:
 def read_baseline(path: Path) -> Baseline | None:
     """Return the baseline, or None where there is no file. Raises `AesError` for one that cannot be read."""
     with contextlib.suppress(OSError):  # A folder that cannot be searched is for `read_text` to name.
-        if not path.exists():
+        if not exists(path):
             return None
     return parse_baseline(read_text(path), shown(path))
 

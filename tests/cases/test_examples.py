@@ -74,7 +74,7 @@ def test_numbers_reach_the_agent_as_text_and_checks_as_numbers(project):
         ("rows.csv", "country,city\nFrance,\n", "(with the row at cases/rows.csv:2)"),
         ("rows.jsonl", '{"country": "a", "city": "b"}\n{"country": "a"', "rows.jsonl:2: not valid JSON"),
         ("rows.jsonl", '{"country": "a", "cty": "b"}', 'rows.jsonl:1: this row has no "city". Did you mean "cty"?'),
-        ("rows.jsonl", "[" * 5000, "rows.jsonl:1: nested deeper than the limit"),
+        ("rows.jsonl", "[" * 5000 + "]" * 5000, "rows.jsonl:1: nested deeper than the limit"),
         ("rows.xlsx", "PK", "Save them as CSV or JSONL"),
     ],
     ids=range(11),

@@ -299,7 +299,7 @@ def test_a_forbidden_text_argument_is_compared_with_the_one_sent(judge, forbidde
         ({"tools": {"valid_arguments": True}}, Status.UNKNOWN),
         ({"length": {"max": 10**400}}, Status.PASSED),
         ({"max_latency": 1e-300}, Status.FAILED),
-        ({"files": "a" * 300}, Status.FAILED if sys.version_info >= (3, 14) else Status.UNKNOWN),
+        ({"files": "a" * 300}, Status.UNKNOWN),
         ({"files": "**.txt"}, Status.PASSED if sys.version_info >= (3, 13) else Status.UNKNOWN),
     ],
 )

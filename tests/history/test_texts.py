@@ -74,9 +74,9 @@ def test_prompts_tools_options_and_drift_are_stored_once_for_all_cases_and_runs(
             transcripts = [dumps({"turns": [{"input": f"{name}{n}"}]} | shared) for n in range(3)]
             history.save(run_of(name, transcripts, drift))
         assert history.load(3)[2].trials[0].drift == drift
-        history.query("VACUUM")
-    stored = history.path.read_bytes()
-    assert [stored.count(mark) for mark in (b"prompt-mark", b"tool-mark", b"option-mark", b"drift-mark")] == [20] * 4
+    with closing(sqlite3.connect(history.path)) as connection:
+        stored = "".join(connection.iterdump())
+    assert [stored.count(mark) for mark in ("prompt-mark", "tool-mark", "option-mark", "drift-mark")] == [20] * 4
 
 
 def test_pruning_frees_the_texts_of_deleted_runs_and_no_others(tmp_path):
