@@ -40,7 +40,9 @@ ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "(absent)"})()
 ORDER = "(order)"
 """Ends the path of a difference in the order of an object's keys."""
 
-_INVENTED_ID = re.compile(r"(?:[a-z]+[-_]+)*(?:[0-9a-f]{8,32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:-\d+)?")
+_INVENTED_ID = re.compile(r"(?:[a-z]+[-_]+)*(?:[0-9a-f]{24,32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:-\d+)?")
+_ID_IN_A_MESSAGE = re.compile(rf"{_INVENTED_ID.pattern}|(?:[a-z]+[-_]+)*[0-9a-f]{{8,23}}")
+"""Elsewhere a short id may name what the model is given, such as a stored prompt."""
 
 
 class Comparable:
@@ -148,7 +150,8 @@ class Matcher(Struct, frozen=True):
     def _forgives_text(self, old: str, new: str, path: Location) -> bool:
         # SDKs give ids to messages and tool calls. One inside a tool's data is the user's.
         may_be_invented = self.model_api and providers.may_be_invented_id(path[1:])
-        is_invented = may_be_invented and _INVENTED_ID.fullmatch(old) and _INVENTED_ID.fullmatch(new)
+        form = _ID_IN_A_MESSAGE if "messages" in path else _INVENTED_ID
+        is_invented = may_be_invented and form.fullmatch(old) and form.fullmatch(new)
         if new == PLACEHOLDER_KEY or is_invented or self.same_text(old, new):
             return True
         # A field's name may be what shows that a short value is about the machine.

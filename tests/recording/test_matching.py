@@ -260,3 +260,12 @@ def run(message):
     assert (project.record().code, project.replay().code) == (0, 0)
     project.edit("agent.py", "a1b2c3d4e", "a1b2c3d4f")
     assert project.replay().case["status"] == "stale"
+
+
+def test_a_short_id_outside_the_messages_must_match(project):
+    project.agent()
+    project.edit("agent.py", "messages=messages", 'messages=messages, extra_body={"prompt": {"id": "pmpt_a1b2c3d4"}}')
+    project.cases({"expect": {"contains": "echo"}})
+    assert project.record().code == 0
+    project.edit("agent.py", "a1b2c3d4", "a1b2c3d5")
+    assert project.replay().case["status"] == "stale"
