@@ -179,9 +179,11 @@ class ReuseTools(TapePolicy):
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         if not _is_a_tools(channel, request):
             return self._models.decide(channel, request, search)
+        if found := search():
+            return found
         arguments = f" with {quote(plain(request.body['arguments']))}" if request.calls_a_tool else ""
         code = " with its present code" if request.calls_a_tool and self._has_other_code(request) else ""
-        return search() or Refuse(f"{describe(request)}{arguments} is not in the old takes{code}")
+        return Refuse(f"{describe(request)}{arguments} is not in the old takes{code}")
 
     def _has_other_code(self, request: Request) -> bool:
         calls = (each.request for each in self.take.exchanges if each.request.calls_a_tool)
