@@ -63,8 +63,13 @@ class SharedCalls:
     be cached by the agent, and then sent to the real service.
     """
 
-    def __init__(self, rules: Rules, source: Source, salt: str, *, reuses_tools: bool = False) -> None:
-        """Raises `DamagedRecording` in replay. Recording writes a damaged file anew."""
+    def __init__(
+        self, rules: Rules, source: Source, salt: str, *, reuses_tools: bool = False, asks_afresh: bool = False
+    ) -> None:
+        """Raises `DamagedRecording` in replay. Recording writes a damaged file anew.
+
+        With `asks_afresh`, no answer of a chat model is reused.
+        """
         self.rules = rules
         self.saved = Recording(salt=salt, takes=(Take(),))
         """What the file holds."""
@@ -79,8 +84,11 @@ class SharedCalls:
                 raise
             self._is_damaged = True
         take = self.saved.takes[0]
+        kept = tuple(each for each in take.exchanges if not (asks_afresh and providers.is_chat(each.request)))
+        self.asks_afresh = len(kept) < len(take.exchanges)
         self.group = TapeGroup(rules)
-        live = ReuseTools(Reuse(take), ()) if reuses_tools else Reuse(take)
+        reuse = Reuse(replace(take, exchanges=kept))
+        live = ReuseTools(reuse, ()) if reuses_tools else reuse
         policy = _ForAllTrials(Replay(take) if source is Source.REPLAY else live, self.group)
         self.tape = self.group.shared = Tape(rules, policy, self.saved.salt, group=self.group)
 

@@ -99,12 +99,15 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
     """Run the selected cases, here or in workers. `position` is what git says of the project."""
     session.count_trials(selected.cases)
     uses_workers = flags["workers"] > 1 or flags["cluster"]
-    if flags["resume"] or not uses_workers:
+    shared = session.resources.shared
+    if flags["resume"] or shared.asks_afresh or not uses_workers:
         session.prepare(selected.cases)
+    if shared.asks_afresh:
+        shared.save()
     _check_models(session, selected.cases)
     session.tune_interpreter()
     is_recording = session.options.source is Source.RECORD
-    at_import = warnings_among(session.resources.shared.tape.problems) if is_recording else ()
+    at_import = warnings_among(shared.tape.problems) if is_recording else ()
     info = replace(
         new_run(session.options),
         label=flags["label"],

@@ -31,7 +31,7 @@ from aes.runner.options import SessionOptions
 
 _WRITING_EVENTS = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "sqlite3.connect")
 _NEEDS_NEW_INTERPRETER = 3
-"""The exit code of a fork that found, before it ran a case, that it differs from a new process."""
+"""The exit code of a fork that found that it differs from a new process."""
 _MOST_IN_A_ROW = 3
 """Replays with no quiet moment between them. aes cannot tell who changed a file, unless the replay's process did."""
 _SKIPPED_FOLDERS = {*watchfiles.DefaultFilter.ignore_dirs, ".aes", ".ruff_cache"}

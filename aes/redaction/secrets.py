@@ -36,7 +36,7 @@ _ABOUT_A_SECRET = re.compile(
 )
 SURE_FIELD = re.compile(
     r"(?i)(x-)?api[-_]?key|(access|refresh|id|auth|authorization|session|subject|actor|x-amz-security)[-_]?token"
-    r"|client[-_]?(secret|assertion)|password|(secret([-_]?access)?|private)[-_]?key"
+    r"|client[-_]?(secret|assertion)|pass(word|wd|phrase)|(secret([-_]?access)?|private)[-_]?key"
     r"|account[-_]?key|shared[-_]?access[-_]?(key|signature)"
     r"|subscription-key|x-(amz|goog)-(signature|credential)"
 )
@@ -83,6 +83,8 @@ _UP_TO_A_SEMICOLON = re.compile(r"(?:^|;) ?([A-Za-z][\w -]*+)=([^;]+)")
 _XML_ELEMENT = re.compile(r"<(?:[\w.-]++:)?([\w.-]++)(?:\s[^<>]*+)?>\s*+(?:<!\[CDATA\[([^\[\]]*+)\]\]>|([^<]++)</)")
 _LITERAL = re.compile(r"(?=.*\d)[^\s()\[\]]+")
 """Tools return source code too, in which `password=settings.password` holds no secret."""
+_PASSPHRASE = re.compile(r"[A-Za-z]{3,}+(?:-[A-Za-z]{3,}+){3,}")
+"""Four or more words, as password managers join them. Fewer may be a name, and words with spaces a sentence."""
 _WEBHOOK_TOKEN = re.compile(r"https?://[^?#]+/(?=[^/?#]*\d)([^/?#]+)/?(?:[?#].*)?")
 """Whoever has a webhook's URL can post to it. Its last part is the random one."""
 _DEFAULT_PASSWORDS = " postgresql rabbitmq minioadmin database localhost"
@@ -104,8 +106,9 @@ def is_secret_field(name: str, value: str) -> bool:
     if SURE_FIELD.fullmatch(name):
         return True
     if _PASSWORD_FIELD.fullmatch(name):
-        return bool(_LITERAL.fullmatch(value))
-    return bool(_LIKELY_FIELD.fullmatch(name) and (is_opaque(value) or _is_random(value)))
+        return bool(_LITERAL.fullmatch(value) or _PASSPHRASE.fullmatch(value))
+    looks_like_a_key = is_opaque(value) or _is_random(value) or _PASSPHRASE.fullmatch(value)
+    return bool(_LIKELY_FIELD.fullmatch(name) and looks_like_a_key)
 
 
 def _is_random(value: str) -> bool:

@@ -91,7 +91,13 @@ class Session:
         self.resources = Resources(
             options=options,
             settings=settings,
-            shared=SharedCalls(Rules(settings), options.source, options.salt, reuses_tools=options.reuse_tools),
+            shared=SharedCalls(
+                Rules(settings),
+                options.source,
+                options.salt,
+                reuses_tools=options.reuse_tools,
+                asks_afresh=options.renews_shared and options.source is Source.RECORD,
+            ),
             agents=Agents(settings, options.source, given.agent),
             planner=Planner(settings, given.judges),
             models=Models(settings, given.judge_function),
@@ -178,13 +184,16 @@ class Session:
 
         Raises `NeedsNewInterpreter` in a fork of the warm parent that differs from a new process.
         """
-        if warm := sys.modules.get("aes.runner.warm"):  # Without it this is no fork.
-            warm.require_as_new_process(self.settings.root)
+        self._require_as_new_process()
         self.resources.agents.functions.scan()  # A search cannot see what is frozen.
         gc.freeze()
         gc.set_threshold(10_000, 10, 50)
         gc.enable()
         sys.setswitchinterval(0.05)
+
+    def _require_as_new_process(self) -> None:
+        if warm := sys.modules.get("aes.runner.warm"):  # Without it this is no fork.
+            warm.require_as_new_process(self.settings.root)
 
     async def run(
         self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
@@ -261,6 +270,7 @@ class Session:
             await asyncio.gather(*tasks)
             await self.resources.shared.group.wait_for_threads()
             supervision.settle()
+            self._require_as_new_process()
         finally:
             for task in tasks:
                 task.cancel()

@@ -43,10 +43,21 @@ _ALL = "*"
 _read_variables: dict[str, str | None] = {}
 """In the parent and its forks: the variables that libraries read as they were imported. `_ALL` is the list of names."""
 _preloaded: set[str] = set()
+_Environ: Any = type(os.environ)
 
 
 class NeedsNewInterpreter(AesError):
-    """A fork of the warm parent found, before it ran anything, that it differs from a new process."""
+    """A fork of the warm parent found that it differs from a new process, so that its results are not to be used."""
+
+
+class _ForksEnviron(_Environ):  # type: ignore[misc]
+    """A fork's variables. One that is set and then put back may have been meant for an import in between."""
+
+    was_outdated = False
+
+    def __setitem__(self, name: str, value: str) -> None:
+        _ForksEnviron.was_outdated |= _read_variables.get(name, value) != value
+        super().__setitem__(name, value)
 
 
 class Launcher:
@@ -146,10 +157,11 @@ def note_libraries(root: Path) -> None:
 
 
 def require_as_new_process(root: Path) -> None:
-    """Raise `NeedsNewInterpreter` if the project, now imported, would have met other libraries in a new process."""
+    """Raise `NeedsNewInterpreter` if the project's code so far would have met other libraries in a new process."""
     files = (root / f"{name}{end}" for name in _preloaded for end in (".py", "/__init__.py"))
     is_hidden = any(file.exists() and not is_library(str(file)) for file in files)
-    if is_hidden or any(os.environ.get(name) != value for name, value in _read_variables.items()):
+    has_other_variables = any(os.environ.get(name) != value for name, value in _read_variables.items())
+    if is_hidden or has_other_variables or _ForksEnviron.was_outdated:
         raise NeedsNewInterpreter
 
 
@@ -187,6 +199,7 @@ def _run_worker(entry: str, inbox: int, outbox: int, status: int) -> NoReturn:
     os.dup2(outbox, 1)
     for pipe in (inbox, outbox, status):
         os.close(pipe)
+    os.environ.__class__ = _ForksEnviron
     own(entry)()
     os._exit(0)
 
@@ -216,9 +229,7 @@ def _preload(root: Path) -> bool:
 
 @contextlib.contextmanager
 def _noting_reads(variables: Variables) -> Iterator[None]:
-    plain: Any = type(os.environ)
-
-    class Noting(plain):  # type: ignore[misc]
+    class Noting(_Environ):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
             _read_variables[name] = variables.get(name)
             return super().__getitem__(name)
@@ -231,7 +242,7 @@ def _noting_reads(variables: Variables) -> Iterator[None]:
     try:
         yield
     finally:
-        os.environ.__class__ = plain
+        os.environ.__class__ = _Environ
 
 
 def _has_one_thread() -> bool:

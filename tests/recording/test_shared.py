@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 from tests.project import CHAT_AGENT
 from tests.provider import Raw
 
@@ -18,6 +20,26 @@ def test_a_call_that_is_gained_at_import_is_saved_although_every_case_is_fresh(p
     saved = project.read("recordings/shared.json")
     project.record()
     assert project.read("recordings/shared.json") == saved
+
+
+@pytest.mark.parametrize(
+    ("flags", "plan"),
+    [
+        (["--all"], "new"),
+        (["--refresh"], "new"),
+        (["--all", "--workers", 2], "new"),
+        (["--all", "-k", "c0"], "old"),
+        ([], "old"),
+    ],
+)
+def test_a_model_call_at_import_is_made_afresh_where_every_case_is(project, provider, flags, plan):
+    project.agent(CHAT_AGENT + "SYSTEM = run('plan', [])")
+    project.cases(ECHO, ECHO)
+    provider.script = lambda seen: "old plan" if seen.last == "plan" else "echo"
+    project.record()
+    provider.script = lambda seen: f"new plan {len(provider.seen)}" if seen.last == "plan" else "echo"
+    assert (project.record(*flags).code, project.replay().code) == (0, 0)
+    assert all(f"{plan} plan" in project.read(f"recordings/suite/{case}.json") for case in ("c0", "c1"))
 
 
 def test_two_recordings_at_once_each_keep_their_shared_request(project, provider):

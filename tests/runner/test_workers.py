@@ -124,6 +124,28 @@ def test_a_library_is_preloaded_only_where_that_changes_nothing(project, in_libr
     assert "library" in project.read(".aes/libraries.txt").split()
 
 
+@pytest.mark.parametrize(
+    "setting", ["os.environ.update(MODE='set')", "stack.enter_context(patch.dict(os.environ, MODE='set'))"]
+)
+def test_a_variable_that_a_trial_sets_reaches_a_library_that_it_then_imports(project, setting):
+    project.write("env/site-packages/library.py", LIBRARY)
+    project.agent(f"""
+        import contextlib, os
+        from unittest.mock import patch
+
+        def run(message):
+            with contextlib.ExitStack() as stack:
+                {setting}
+                import library
+            return str(library.MODE)
+    """)
+    project.cases({"expect": {"equals": "None"}})
+    project.write(".aes/libraries.txt", "library")
+    path = os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages")))
+    outcome = project.live("--workers", 2, env={"PYTHONPATH": path}, python=sys.executable)
+    assert (outcome.code, outcome.trial["output"]) == (1, "set")
+
+
 def test_shards_split_the_cases_and_merge_joins_them(project, plain):
     for index in (1, 2, 3):
         project.replay("--shard", f"{index}/3", "-o", f"{index}.json")
