@@ -506,6 +506,7 @@ def _note_unseen(context: TapeContext, request: Request, setting: str) -> None:
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
+@functools.lru_cache(maxsize=256)
 def is_local(host: str) -> bool:
     """Whether a name or an address is this machine's."""
     if address := as_address(host):

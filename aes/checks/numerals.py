@@ -19,8 +19,8 @@ _COMPOUND = (
 _EXPONENT = r"(?<!\w)\d+(?:\.\d+)?[eE][-+]?\d+\b"
 _PLAIN = r"\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
 NUMBER = re.compile(
-    rf"(?P<exponent>{_EXPONENT})|(?P<compound>{_COMPOUND})|(?P<commas>{_COMMA_GROUPS})|(?P<other>{_OTHER_GROUPS})"
-    rf"|{_PLAIN}"
+    rf"(?=[\d.])(?:(?P<exponent>{_EXPONENT})|(?P<compound>{_COMPOUND})|(?P<commas>{_COMMA_GROUPS})"
+    rf"|(?P<other>{_OTHER_GROUPS})|{_PLAIN})"
 )
 
 _SCALES = {

@@ -38,7 +38,7 @@ from aes.core.fixtures import NO_FIXTURES, Fixtures
 from aes.core.imports import own, user_traceback
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import Drift, Source
-from aes.core.text import clip, digest, dumps, jsonable, printable
+from aes.core.text import clip, digest, dumps, jsonable, printable, quick_dumps
 from aes.core.transcript import Response, ToolRun, Transcript, Turn, with_blind_spots
 from aes.core.workspace import Workspace
 from aes.history.baseline import readable_recording
@@ -262,7 +262,7 @@ class _Conversation:
             yield Problem(ProblemKind.TIMEOUT, f"the agent timed out after {self.deadline.seconds:g} s")
         elif self.error is not None:
             yield self._crash(self.error)
-        elif self._could_use_main_thread and (found := _wrong_thread(dumps(transcript))):
+        elif self._could_use_main_thread and (found := _wrong_thread(quick_dumps(transcript))):
             yield Problem(ProblemKind.CRASH, f"the agent caught an error ({found})", _ONE_AT_A_TIME)
         if tape.replays(Channel.AGENT) and _has_failed_call(tape, transcript):
             yield from unsound_take(list(tape.exchanges), tape.recorded, tape.rules)
