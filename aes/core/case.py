@@ -12,6 +12,7 @@ from aes.core.fields import (
     Lowered,
     Many,
     Message,
+    Mistake,
     Positive,
     Text,
     Trials,
@@ -20,6 +21,7 @@ from aes.core.fields import (
     listed,
     short_for,
     typed,
+    validated,
 )
 from aes.core.fixtures import FixtureReference
 from aes.core.text import JsonObject, as_text, digest, dumps, without
@@ -121,10 +123,13 @@ class ResultsByCall(Form):
 
 def tool_results(written: Any) -> list[ToolResult]:
     """Read what `tool_results` gives for one tool. Raises `ValueError` for a mistake."""
-    if isinstance(written, dict) and any(key.lower().startswith("$case") for key in written):
-        return ResultsByCall.model_validate(written).cases
-    only_raises = isinstance(written, dict) and written.keys() == {"raises"}
-    return [ToolResult.model_validate(written if only_raises else {"result": written})]
+    keys = list(written) if isinstance(written, dict) else []
+    if not any(key.lower().startswith("$case") for key in keys):
+        return [ToolResult.model_validate(written if keys == ["raises"] else {"result": written})]
+    found: list[Mistake] = []
+    if by_call := validated(ResultsByCall, written, found):
+        return by_call.cases
+    raise ValueError(found[-1][1])  # An unknown key comes last, and explains a missing one.
 
 
 def _skip(value: Any) -> Any:

@@ -219,7 +219,7 @@ def pasting_hint(text: str, line: int | None) -> str:
 def _keys(form: type[BaseModel], place: Location) -> list[str]:
     """The keys that may be written at a place in a form."""
     for part in place:
-        if field := form.model_fields.get(str(part)):
+        if field := {each.alias or name: each for name, each in form.model_fields.items()}.get(str(part)):
             form = next(_forms(field.annotation), form)
     return [field.alias or name for name, field in form.model_fields.items() if not field.exclude]
 

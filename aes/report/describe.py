@@ -533,7 +533,7 @@ def _rates_by_k(summary: Summary, name: str, rates: Mapping[str, float]) -> Iter
 
 def _caveats(summary: Summary) -> Iterator[_Figure]:
     """Yield what the verdict leaves out: trials with errors that are not the agent's, and code that did not run."""
-    for label, errors in (("Provider errors", summary.provider_errors), ("Judge errors", summary.judge_errors)):
+    for label, errors in (("Provider errors", summary.provider_errors), ("No verdict", summary.judge_errors)):
         if errors:
             yield label, f"{count(errors, 'trial')}, left out of the rates"
     if summary.answers_only:

@@ -228,7 +228,8 @@ def test_a_call_that_fits_no_entry_is_an_error(shop):
         ({"tool_results": {"refnud": 1}}, 'Did you mean "refund"?'),
         ({"tool_results": {"refund": 1}, "agent": "cmd:cat"}, "run in another process"),
         ({"tool_results": {"refund": {"$cases": [{"arguments": {}}]}}}, "give either `result` or `raises`"),
-        ({"tool_results": {"refund": {"$case": [{"result": 1}]}}}, '"$cases" is missing'),
+        ({"tool_results": {"refund": {"$case": [{"result": 1}]}}}, 'unknown key "$case". Did you mean "$cases"?'),
+        ({"tool_results": {"refund": {"$cases": [{"reslt": 1}]}}}, 'unknown key "reslt". Did you mean "result"?'),
     ],
 )
 def test_results_that_aes_could_not_give_are_refused_before_anything_runs(shop, more, message):

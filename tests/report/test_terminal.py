@@ -162,7 +162,7 @@ def test_what_was_not_judged_is_counted(shown):
     )
     out = " ".join(out.split())
     assert "Provider errors 1 trial, left out" in out
-    assert "Judge errors 1 trial, left out" in out
+    assert "No verdict 1 trial, left out" in out
     assert "1 skipped, 1 unknown" in out
     assert "answers only in 1 of 4 cases" in out
     assert "1/2 met their goal (50%), in 3.0 turns" in out
