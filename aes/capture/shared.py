@@ -17,7 +17,7 @@ from aes.core.result import Source
 from aes.providers.environment import PLACEHOLDER_KEY, replay_variables
 from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, recorded_needs, write_recording
 from aes.recording.headers import Varied, have_same_marks, uncounted, with_any
-from aes.recording.lookup import Rules, is_identical
+from aes.recording.lookup import Lookup, Rules, is_identical
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import is_undecoded
 
@@ -63,13 +63,8 @@ class SharedCalls:
     be cached by the agent, and then sent to the real service.
     """
 
-    def __init__(
-        self, rules: Rules, source: Source, salt: str, *, reuses_tools: bool = False, asks_afresh: bool = False
-    ) -> None:
-        """Raises `DamagedRecording` in replay. Recording writes a damaged file anew.
-
-        With `asks_afresh`, no answer of a chat model is reused.
-        """
+    def __init__(self, rules: Rules, source: Source, salt: str, *, reuses_tools: bool = False) -> None:
+        """Raises `DamagedRecording` in replay. Recording writes a damaged file anew."""
         self.rules = rules
         self.saved = Recording(salt=salt, takes=(Take(),))
         """What the file holds."""
@@ -84,13 +79,25 @@ class SharedCalls:
                 raise
             self._is_damaged = True
         take = self.saved.takes[0]
-        kept = tuple(each for each in take.exchanges if not (asks_afresh and providers.is_chat(each.request)))
-        self.asks_afresh = len(kept) < len(take.exchanges)
         self.group = TapeGroup(rules)
-        reuse = Reuse(replace(take, exchanges=kept))
-        live = ReuseTools(reuse, ()) if reuses_tools else reuse
+        live = ReuseTools(Reuse(take), ()) if reuses_tools else Reuse(take)
         policy = _ForAllTrials(Replay(take) if source is Source.REPLAY else live, self.group)
         self.tape = self.group.shared = Tape(rules, policy, self.saved.salt, group=self.group)
+
+    def answer_from(self, take: Take) -> None:
+        """From now on, look for calls in this take."""
+        tape = self.tape
+        varied = tape.lookup.varied
+        tape.lookup = Lookup(take, self.rules, tape.redactor, tape.started.timestamp())
+        tape.lookup.varied = varied
+
+    def forget_answers(self) -> bool:
+        """Have a chat model asked afresh, although the file holds its answer. Return whether it holds any."""
+        take = self.saved.takes[0]
+        kept = tuple(exchange for exchange in take.exchanges if not providers.is_chat(exchange.request))
+        if has_answers := len(kept) < len(take.exchanges):
+            self.answer_from(replace(take, exchanges=kept))
+        return has_answers
 
     def end_imports(self) -> None:
         """Make what went wrong as the agents were imported count against every trial."""

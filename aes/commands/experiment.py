@@ -76,7 +76,7 @@ class Experiment:
         )
         async with AsyncExitStack() as stack:
             for _ in range(min(copies, self._session.settings.concurrency)):
-                self._idle.put_nowait(version := Version(self._session, None, options))
+                self._idle.put_nowait(version := Version(self._session, None, options, may_fork=True))
                 stack.push_async_callback(version.stop)
             self._advance = stack.enter_context(progress(trials, "Trials"))
             yield

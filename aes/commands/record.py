@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
-from aes.commands.options import Flags, echo, read_filters, read_settings, run_options
+from aes.commands.options import Flags, echo, read_settings, run_options
 from aes.commands.recordings import Renames, prunable, remove, why_not_to_prune
 from aes.commands.running import run_and_report, select_with_baseline
 from aes.core.case import Case
@@ -67,13 +67,7 @@ def command(
     if everything or refresh:
         renewal = Renewal.ALL if everything else Renewal.REFRESH
     options = SessionOptions(
-        settings,
-        Source.RECORD,
-        renewal=renewal,
-        renews_shared=(everything or refresh) and not flags["resume"] and not any(astuple(read_filters(flags))),
-        verify=not no_verify,
-        reuse_tools=reuse_tools,
-        max_cost=max_cost,
+        settings, Source.RECORD, renewal=renewal, verify=not no_verify, reuse_tools=reuse_tools, max_cost=max_cost
     )
     if dry_run:
         return _dry_run(options, flags, prune=prune)

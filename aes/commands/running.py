@@ -1,6 +1,7 @@
 """The steps of a run, which `aes run` and `aes record` share: from the flags to the reports and the exit code."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from aes.commands.options import Flags, emit, read_filters, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput
-from aes.core.files import write_text
+from aes.core.files import own_folder, write_text
 from aes.core.problem import warnings_among
 from aes.core.result import CaseResult, Key, Run, RunInfo, Source
 from aes.core.text import count
@@ -25,6 +26,11 @@ from aes.runner.session import Session
 
 if TYPE_CHECKING:
     from aes.runner.workers import WorkerPool
+
+_PUT_BACK = (
+    "The old recordings are back in place. A model call that the cases share has a new answer, "
+    "so they must all be recorded with it, and some were not."
+)
 
 
 def run_and_report(options: SessionOptions, flags: Flags) -> int:
@@ -53,7 +59,12 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
             renames.carry_out()
             for note in renames.notes:
                 say(flags, session, note)
-        finished = _run(session, select_with_baseline(session, loaded, flags), flags, position)
+        selected = select_with_baseline(session, loaded, flags)
+        renews_all = options.renewal is not Renewal.STALE and not (
+            selected.filtered or flags["shard"] or flags["resume"]
+        )
+        run = _run_on_new_answers if renews_all and session.resources.shared.forget_answers() else _run
+        finished = run(session, selected, flags, position)
     report = report_with_history(finished.run, finished.gate, flags["baseline"], settings, summarised=finished.summary)
     try:
         return emit(report, flags, interrupted=finished.interrupted)
@@ -79,9 +90,9 @@ def _prepare_other_processes(options: SessionOptions, flags: Flags) -> None:
     from aes.runner.warm import launcher
 
     starter = launcher()
-    if flags["workers"] > 1:
+    if options.source is Source.REPLAY:
         starter.start_parent(options.settings.root, by_forking=True)
-    elif options.source is Source.RECORD and options.verify and not flags["cluster"]:
+    elif options.source is Source.RECORD and options.verify and flags["workers"] == 1 and not flags["cluster"]:
         # The check replay needs a hash order of its own, which only a new interpreter has, unless the order is fixed.
         starter.start_parent(options.settings.root, by_forking=os.getenv("PYTHONHASHSEED", "").isdigit())
 
@@ -95,19 +106,36 @@ def select_with_baseline(session: Session, loaded: Sequence[Case], flags: Flags)
     return selected
 
 
+def _run_on_new_answers(session: Session, selected: Selection, flags: Flags, position: dict[str, str]) -> Finished:
+    """As `_run`, where a chat model that all cases share, as at import, is asked afresh.
+
+    Old takes need its old answer and new ones its new answer. So unless every case is recorded, all stays as it was.
+    """
+    shared, folder = session.resources.shared, session.settings.recordings_path
+    old_files = shutil.copytree(folder, own_folder() / "old recordings")
+    old_calls, is_whole = shared.saved, False
+    try:
+        session.prepare(selected.cases)
+        shared.save()  # Workers must use this one answer.
+        finished = _run(session, selected, flags, position)
+        is_whole = finished.run.info.complete and not (finished.summary.error or finished.summary.stale)
+        return finished
+    finally:
+        if not is_whole and shared.saved != old_calls:
+            shutil.copytree(old_files, folder, dirs_exist_ok=True)
+            say(flags, session, _PUT_BACK)
+
+
 def _run(session: Session, selected: Selection, flags: Flags, position: dict[str, str]) -> Finished:
     """Run the selected cases, here or in workers. `position` is what git says of the project."""
     session.count_trials(selected.cases)
     uses_workers = flags["workers"] > 1 or flags["cluster"]
-    shared = session.resources.shared
-    if flags["resume"] or shared.asks_afresh or not uses_workers:
+    if flags["resume"] or not uses_workers:
         session.prepare(selected.cases)
-    if shared.asks_afresh:
-        shared.save()
     _check_models(session, selected.cases)
     session.tune_interpreter()
     is_recording = session.options.source is Source.RECORD
-    at_import = warnings_among(shared.tape.problems) if is_recording else ()
+    at_import = warnings_among(session.resources.shared.tape.problems) if is_recording else ()
     info = replace(
         new_run(session.options),
         label=flags["label"],
@@ -186,7 +214,8 @@ def _workers(session: Session, flags: Flags, info: RunInfo, stack: ExitStack) ->
 
     if flags["cluster"]:
         return WorkerPool(session, stack.enter_context(cluster_workers(flags["cluster"], info.id)))
-    return WorkerPool(session, [WorkerProcess() for _ in range(flags["workers"])])
+    may_fork = session.options.source is Source.REPLAY
+    return WorkerPool(session, [WorkerProcess(may_fork=may_fork) for _ in range(flags["workers"])])
 
 
 def _first_line(options: SessionOptions, number: int) -> str:

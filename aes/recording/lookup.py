@@ -307,6 +307,7 @@ class Lookup:
         else:
             # In a longer text, a credential that holds a space, a quote or an `&` has no end that matching could find.
             self._rules.secrets.read_environment()
+            self._redactor.learn(request, Reply())
             found = next(filter(_matches, self._compare(unused, channel, request, self._redactor)), None)
         if found and not self._to_this_home:
             self._note_home(found, request)

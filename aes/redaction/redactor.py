@@ -29,7 +29,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.core.exchange import Exchange, Kind, Reply, Request
 from aes.core.result import CaseResult, Drift, RunInfo, Trial
-from aes.core.text import Memo, digest, dumps, map_strings, quick_dumps
+from aes.core.text import Memo, as_text, digest, dumps, map_strings, quick_dumps
 from aes.core.verdict import Finding, SafetyEvent
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.providers.events import data_of, rewrite_events
@@ -124,6 +124,8 @@ class Redactor:
         self._recorded_longer = frozenset(self._recorded.get(_COLLIDING, "").split())
         self._longer: set[str] = set()
         """The digests that were lengthened, to tell apart two values that had the same one."""
+        self._learned: dict[int, Any] = {}
+        """The messages that `learn` has read, by their ids."""
         self._memos: dict[Hashable, Memo] = defaultdict(dict)
         """For each set of credentials and paths, the parts of requests that were redacted with it."""
 
@@ -193,9 +195,19 @@ class Redactor:
                 secrets.read_data(_readable_body(reply))
         elif isinstance(request.body, dict):
             secrets.read_data([request.body.get(name) for name in providers.CREDENTIAL_FIELDS])
+            for result in self._new_tool_results(request):
+                secrets.read_tool_result(as_text(result))
             model = request.body.get("model")
             if reply.status == 200 and isinstance(model, str):
                 secrets.never(model)
+
+    def _new_tool_results(self, request: Request) -> list[Any]:
+        """Return the tools' results in a model request, but for those that earlier requests had."""
+        lists = {key: items for key, items in request.body.items() if isinstance(items, list)}
+        new = {key: [item for item in items if id(item) not in self._learned] for key, items in lists.items()}
+        self._learned.update((id(item), item) for items in new.values() for item in items)
+        prompt = providers.read_prompt(replace(request, body=request.body | new)) or providers.Prompt()
+        return [message.content for message in prompt.messages if message.role == "tool"]
 
     def text(self, text: str, *, is_xml: bool = False) -> str:
         return self._across([text], is_xml=is_xml)[0]

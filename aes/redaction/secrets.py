@@ -83,8 +83,9 @@ _UP_TO_A_SEMICOLON = re.compile(r"(?:^|;) ?([A-Za-z][\w -]*+)=([^;]+)")
 _XML_ELEMENT = re.compile(r"<(?:[\w.-]++:)?([\w.-]++)(?:\s[^<>]*+)?>\s*+(?:<!\[CDATA\[([^\[\]]*+)\]\]>|([^<]++)</)")
 _LITERAL = re.compile(r"(?=.*\d)[^\s()\[\]]+")
 """Tools return source code too, in which `password=settings.password` holds no secret."""
-_PASSPHRASE = re.compile(r"[A-Za-z]{3,}+(?:-[A-Za-z]{3,}+){3,}")
-"""Four or more words, as password managers join them. Fewer may be a name, and words with spaces a sentence."""
+_PASSPHRASE = re.compile(r"(?![A-Z]\S* )[\w .-]{16,}")
+"""Several words. One may be a status, and a sentence a message about a password."""
+_QUOTED_FIELD = re.compile(r"""["']([\w-]++)["']: ?["']([^"'\\]++)["']""")
 _WEBHOOK_TOKEN = re.compile(r"https?://[^?#]+/(?=[^/?#]*\d)([^/?#]+)/?(?:[?#].*)?")
 """Whoever has a webhook's URL can post to it. Its last part is the random one."""
 _DEFAULT_PASSWORDS = " postgresql rabbitmq minioadmin database localhost"
@@ -107,8 +108,7 @@ def is_secret_field(name: str, value: str) -> bool:
         return True
     if _PASSWORD_FIELD.fullmatch(name):
         return bool(_LITERAL.fullmatch(value) or _PASSPHRASE.fullmatch(value))
-    looks_like_a_key = is_opaque(value) or _is_random(value) or _PASSPHRASE.fullmatch(value)
-    return bool(_LIKELY_FIELD.fullmatch(name) and looks_like_a_key)
+    return bool(_LIKELY_FIELD.fullmatch(name) and (is_opaque(value) or _is_random(value)))
 
 
 def _is_random(value: str) -> bool:
@@ -336,6 +336,12 @@ class Secrets:
                     self.read_data(item)
             case str():
                 self._read_text(data)
+
+    def read_tool_result(self, text: str) -> None:
+        """Note what a result that a model is sent surely names as a credential. A `token` there may be a coin."""
+        for name, value in _QUOTED_FIELD.findall(text):
+            if (SURE_FIELD.fullmatch(name) or _PASSWORD_FIELD.fullmatch(name)) and is_secret_field(name, value):
+                self.add(value)
 
     def _read_field(self, holder: JsonObject, name: str, value: Any) -> None:
         match name, value:

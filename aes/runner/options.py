@@ -49,8 +49,6 @@ class SessionOptions(Struct, frozen=True):
     usual_takes: int = 1
     """How many takes most cases of the baseline have. A new case gets as many."""
     renewal: Renewal = Renewal.STALE
-    renews_shared: bool = False
-    """The run records every case afresh, so a model call that they share, as at import, is made afresh too."""
     verify: bool = True
     """Replay each new take once before it is saved."""
     is_check: bool = False

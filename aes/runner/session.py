@@ -91,13 +91,7 @@ class Session:
         self.resources = Resources(
             options=options,
             settings=settings,
-            shared=SharedCalls(
-                Rules(settings),
-                options.source,
-                options.salt,
-                reuses_tools=options.reuse_tools,
-                asks_afresh=options.renews_shared and options.source is Source.RECORD,
-            ),
+            shared=SharedCalls(Rules(settings), options.source, options.salt, reuses_tools=options.reuse_tools),
             agents=Agents(settings, options.source, given.agent),
             planner=Planner(settings, given.judges),
             models=Models(settings, given.judge_function),
@@ -270,7 +264,8 @@ class Session:
             await asyncio.gather(*tasks)
             await self.resources.shared.group.wait_for_threads()
             supervision.settle()
-            self._require_as_new_process()
+            if self.options.source is Source.REPLAY:
+                self._require_as_new_process()
         finally:
             for task in tasks:
                 task.cancel()

@@ -48,7 +48,14 @@ class Version:
     recordings are the version's, unless `settings.recordings` is an absolute path. Raises `AesError` if git refuses.
     """
 
-    def __init__(self, session: Session, commit: str | None = None, options: SessionOptions | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        commit: str | None = None,
+        options: SessionOptions | None = None,
+        *,
+        may_fork: bool = False,
+    ) -> None:
         options = options or replace(session.options, source=Source.LIVE)
         root = session.settings.root
         try:
@@ -70,8 +77,9 @@ class Version:
         }
         startup = f"{inspect.getsource(redirect)}\ninstall(**{places!a})\nimport_next_sitecustomize()\n"
         (copy.scratch / "sitecustomize.py").write_text(startup, "utf-8")
-        warm.launcher().start_parent(root)
-        self._worker = WorkerProcess(may_fork=not installed)  # The warm parent takes those for libraries.
+        if may_fork:
+            warm.launcher().start_parent(root)
+        self._worker = WorkerProcess(may_fork=may_fork and not installed)  # The warm parent takes those for libraries.
         self._options = replace(options, baseline=None, variant=options.variant or VariantForm())
         self._pool = WorkerPool(session, [self._worker], self._options, partial(_open_session, places, _judges()))
 

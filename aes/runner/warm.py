@@ -59,6 +59,10 @@ class _ForksEnviron(_Environ):  # type: ignore[misc]
         _ForksEnviron.was_outdated |= _read_variables.get(name, value) != value
         super().__setitem__(name, value)
 
+    def __delitem__(self, name: str) -> None:
+        _ForksEnviron.was_outdated |= _read_variables.get(name) is not None
+        super().__delitem__(name)
+
 
 class Launcher:
     """Starts workers in the folder, and with the variables, that this process had when the launcher was made.

@@ -78,6 +78,8 @@ class WorkerProcess:
     """What to add to the environment that the process starts with."""
     launcher: Launcher = field(default_factory=launcher)
     may_fork: bool = True
+    """A fork may prove to differ from a new process once its trials have run. A replay is then made again, but a live
+    trial must not be, so no fork makes one that decides a verdict."""
     _process: subprocess.Popen[bytes] | Fork | None = None
 
     def run(self, batch: Batch) -> Iterator[Message]:

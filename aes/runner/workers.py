@@ -121,10 +121,7 @@ class WorkerPool:
 
 
 def _share_limits(options: SessionOptions, workers: int) -> SessionOptions:
-    """Divide `concurrency` and `rate_limit` among the workers, since they are limits for the whole run.
-
-    All must use the one answer to a shared call that the driving process has saved.
-    """
+    """Divide `concurrency` and `rate_limit` among the workers, since they are limits for the whole run."""
     settings = options.settings
     limits = {
         "concurrency": math.ceil(settings.concurrency / workers),
@@ -132,7 +129,7 @@ def _share_limits(options: SessionOptions, workers: int) -> SessionOptions:
     }
     divided = settings.model_copy(update=limits)
     divided.model_fields_set.intersection_update(settings.model_fields_set)  # A default stays a default.
-    return replace(options, settings=divided, renews_shared=False)
+    return replace(options, settings=divided)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def test_a_call_that_is_gained_at_import_is_saved_although_every_case_is_fresh(p
     ("flags", "plan"),
     [
         (["--all"], "new"),
-        (["--refresh"], "new"),
+        (["--refresh", "cases"], "new"),
         (["--all", "--workers", 2], "new"),
         (["--all", "-k", "c0"], "old"),
         ([], "old"),
@@ -40,6 +40,18 @@ def test_a_model_call_at_import_is_made_afresh_where_every_case_is(project, prov
     provider.script = lambda seen: f"new plan {len(provider.seen)}" if seen.last == "plan" else "echo"
     assert (project.record(*flags).code, project.replay().code) == (0, 0)
     assert all(f"{plan} plan" in project.read(f"recordings/suite/{case}.json") for case in ("c0", "c1"))
+
+
+@pytest.mark.parametrize("flag", ["--all", "--refresh"])
+def test_a_new_answer_at_import_costs_no_recording_where_a_case_is_not_recorded(project, provider, flag):
+    project.agent(CHAT_AGENT + "SYSTEM = run('plan', [])")
+    project.cases(ECHO, ECHO)
+    project.record()
+    provider.script = lambda seen: Raw({"error": {"message": "no"}}, 401) if seen.last == "hi 1" else "echo anew"
+    failed = project.record(flag)
+    assert failed.code == 1
+    assert "The old recordings are back in place" in failed.err
+    assert project.replay().statuses == {"c0": "passed", "c1": "passed"}
 
 
 def test_two_recordings_at_once_each_keep_their_shared_request(project, provider):

@@ -33,6 +33,34 @@ def test_a_key_in_the_query_matches_any_other_and_none(project):
     assert project.replay(env={"MAPS": ""}).code == 0
 
 
+@pytest.mark.parametrize("password", ["Summer2024!", "meadow copper falcon ginger"])
+def test_a_password_in_an_unmarked_tools_result_is_hidden_and_a_coin_is_not(project, password):
+    coin = "0x52908400098527886e0f7030069857d2e4169ee7"
+    result = {"role": "tool", "tool_call_id": "1", "content": json.dumps({"password": password, "token": coin})}
+    project.agent(CHAT_AGENT.replace("*history", repr(result)))
+    project.cases({"expect": {"contains": "echo"}})
+    assert (project.record(*REPORTS).code, project.replay(*REPORTS).code) == (0, 0)
+    assert [text in project.on_disk() for text in (password, coin)] == [False, True]
+
+
+@pytest.mark.parametrize("mark", ["", "@aes.tool"])
+def test_a_passphrase_with_spaces_is_hidden_and_replays(project, mark):
+    project.provider.say(Raw({"ok": True}))
+    project.agent(f"""
+        import aes, httpx2
+
+        {mark}
+        def unlock(passphrase):
+            return httpx2.post("{project.provider.url}/vault", json={{"passphrase": passphrase}}).text
+
+        def run(message):
+            return unlock("meadow copper falcon ginger")
+    """)
+    project.cases({"expect": {"contains": "ok"}})
+    assert (project.record().code, project.replay().code) == (0, 0)
+    assert "falcon" not in project.on_disk()
+
+
 def test_an_opaque_value_in_a_plain_token_field_is_hidden_and_a_word_is_not(project):
     opaque, plain = "9f8e7d6c5b4a39281706f5e4", ["internationalisation", "the 2 of us know the answer"]
     project.provider.say(Raw({"token": opaque, "more": [{"token": plain[0]}, {"secret": plain[1]}]}))

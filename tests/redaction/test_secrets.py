@@ -140,9 +140,9 @@ def test_a_credential_is_hidden_however_a_body_names_it(body):
     ("field", "value"),
     [
         ("passphrase", "correct horse battery staple"),
-        ("token", "correct-horse-battery-staple"),
-        ("vault_secret", "Correct-Horse-Battery-Staple"),
-        ("db_password", "correct-horse-battery-staple"),
+        ("db_password", "correct horse battery staple"),
+        ("db_password", "correct-horse-battery"),
+        ("db_password", "CorrectHorseBatteryStaple"),
     ],
 )
 def test_a_passphrase_of_plain_words_is_hidden(field, value):
@@ -152,7 +152,7 @@ def test_a_passphrase_of_plain_words_is_hidden(field, value):
 @pytest.mark.parametrize(
     "body",
     [
-        '{"token": "state-of-the-art", "secret": "payments-database", "reset_password": "Click here and choose one"}',
+        '{"token": "color-text-primary-inverse", "tls_secret": "shop-staging-tls-cert", "reset_password": "Click here and choose one"}',
         '{"next_page_token": "SECRET", "row_key": "SECRET", "reset_password": "requested"}',
         '[{"name": "order", "value": "SECRET"}]',
         "def login(password: SecretStr, api_key: Optional[Key2]): ...",

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.project import REPOSITORY
+from tests.project import CHAT_AGENT, REPOSITORY
 
 AGENT = """
 import json, os, urllib.request
@@ -102,6 +102,13 @@ def run(message):
 """
 
 
+def replayed_in_workers(project, **env):
+    env["PYTHONPATH"] = os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages", project.path)))
+    project.record("--no-verify", env=env, python=sys.executable)
+    project.write(".aes/libraries.txt", "library")
+    return project.replay("--workers", 2, env=env, python=sys.executable)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the warm parent")
 @pytest.mark.parametrize(
     ("in_library", "in_agent", "answer"),
@@ -117,33 +124,38 @@ def test_a_library_is_preloaded_only_where_that_changes_nothing(project, in_libr
     project.write("settings.py", "")
     project.agent(USES_LIBRARY.format(in_agent))
     project.cases({"expect": {"contains": " "}})
-    project.write(".aes/libraries.txt", "library")
-    path = os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages", project.path)))
-    outcome = project.live("--workers", 2, env={"PYTHONPATH": path}, python=sys.executable)
-    assert outcome.trial["output"] == answer
+    assert replayed_in_workers(project).trial["output"] == answer
     assert "library" in project.read(".aes/libraries.txt").split()
 
 
 @pytest.mark.parametrize(
-    "setting", ["os.environ.update(MODE='set')", "stack.enter_context(patch.dict(os.environ, MODE='set'))"]
+    ("change", "seen"), [("os.environ['MODE'] = 'set'", "set"), ("del os.environ['MODE']", "None")]
 )
-def test_a_variable_that_a_trial_sets_reaches_a_library_that_it_then_imports(project, setting):
+def test_a_variable_that_a_trial_changes_reaches_a_library_that_it_then_imports(project, change, seen):
     project.write("env/site-packages/library.py", LIBRARY)
     project.agent(f"""
-        import contextlib, os
-        from unittest.mock import patch
+        import os
 
         def run(message):
-            with contextlib.ExitStack() as stack:
-                {setting}
-                import library
+            {change}
+            import library
+            os.environ["MODE"] = "first"
             return str(library.MODE)
     """)
-    project.cases({"expect": {"equals": "None"}})
-    project.write(".aes/libraries.txt", "library")
-    path = os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages")))
-    outcome = project.live("--workers", 2, env={"PYTHONPATH": path}, python=sys.executable)
-    assert (outcome.code, outcome.trial["output"]) == (1, "set")
+    project.cases({"expect": {"equals": "first"}})
+    outcome = replayed_in_workers(project, MODE="first")
+    assert (outcome.code, outcome.trial["output"]) == (1, seen)
+
+
+def test_a_live_trial_that_sets_a_librarys_variable_is_never_made_again(project, provider):
+    project.agent(
+        CHAT_AGENT.replace("    messages =", "    __import__('os').environ['OPENAI_LOG'] = 'x'\n    messages =")
+    )
+    project.cases({"expect": {"contains": "good"}})
+    provider.say("good", "bad", "good")
+    project.record(python=sys.executable)
+    assert project.live("--workers", 2, python=sys.executable).statuses == {"c0": "failed"}
+    assert len(provider.seen) == 2
 
 
 def test_shards_split_the_cases_and_merge_joins_them(project, plain):

@@ -66,7 +66,7 @@ def command(models: Sequence[str], names: Sequence[str], **flags: Any) -> int:
     """
     settings = read_settings(flags)
     variants = choose_variants(settings, names, models)
-    launcher().start_parent(settings.root, by_forking=True)
+    launcher()  # It notes this process's variables before the project can change them.
     with Session(SessionOptions(settings, Source.LIVE)) as session:
         if session.guard_warning:
             say(flags, session, session.guard_warning)

@@ -442,7 +442,7 @@ def _worker_for(contender: Contender, session: Session) -> WorkerPool | Version:
     if variant.agent:
         settings = settings.model_copy(update={"agent": variant.agent, "forced": settings.forced | {"agent"}})
     options = replace(session.options, settings=settings, variant=variant)
-    return WorkerPool(session, [WorkerProcess(variant.env)], options)
+    return WorkerPool(session, [WorkerProcess(variant.env, may_fork=False)], options)
 
 
 def _redacting(settings: Settings) -> Callable[[str], str]:

@@ -23,7 +23,6 @@ from aes.core.text import dumps
 from aes.core.verdict import Status
 from aes.recording.drift import advise, leaked_case
 from aes.recording.headers import Varied, with_any
-from aes.recording.lookup import Lookup
 from aes.recording.match import NearMiss
 from aes.recording.take import Recording, Take, may_be_cached, take_id
 from aes.redaction.redactor import HIDDEN
@@ -172,10 +171,7 @@ def _amended(take: Take, checked: Checked, resources: Resources) -> Take:
 
 async def _follow_shared_calls(saved: Recording, resources: Resources) -> None:
     """Have the checking process answer from the shared calls as they now stand."""
-    tape = resources.shared.tape
-    varied = tape.lookup.varied
-    tape.lookup = Lookup(saved.takes[0], tape.rules, tape.redactor, tape.started.timestamp())
-    tape.lookup.varied = varied
+    resources.shared.answer_from(saved.takes[0])
 
 
 async def check_take(
