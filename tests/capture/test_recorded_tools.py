@@ -368,3 +368,24 @@ def test_a_failed_shared_request_never_replaces_a_recording(project):
     assert outcome.code == 1
     assert "a shared request failed" in outcome.case["reason"]
     assert project.read("recordings/suite/c0.json") == saved
+
+
+@pytest.mark.parametrize("how", ["mark", "setting"])
+@pytest.mark.parametrize(
+    ("body", "call"), [("return 'paid'", "await pay()"), ("yield 'paid'", "[each async for each in pay()][0]")]
+)
+def test_an_async_tool_or_generator_does_not_run_in_replay(project, how, body, call):
+    project.agent(f"""
+        import aes
+
+        {"@aes.tool" * (how == "mark")}
+        async def pay():
+            open("ran", "a").write("x")
+            {body}
+
+        async def run(message):
+            return {call}
+    """)
+    project.settings('recorded_tools = ["agent:pay"]' * (how == "setting"))
+    project.cases({"expect": {"equals": "paid", "tools": ["pay"]}})
+    assert (project.record().code, project.replay().code, project.read("ran")) == (0, 0, "x")

@@ -178,3 +178,20 @@ def test_a_late_call_of_the_last_case_is_seen(project, start):
     project.settings("concurrency = 2")
     assert project.record(env={"QUIET": "1"}).code == 0
     assert "after the case had ended" in project.replay().case["reason"]
+
+
+@pytest.mark.parametrize("late", ["refund()", "1 / 0"])
+def test_a_tool_or_a_crash_after_the_trial_is_not_green(project, late):
+    project.agent(f"""
+        import threading
+
+        def refund(): ...
+
+        def run(message):
+            threading.Timer(0.2, lambda: {late}).start()
+            return "echo"
+    """)
+    project.settings('watched_tools = ["agent:refund"]')
+    project.cases({"expect": {"contains": "echo"}})
+    outcome = project.live()
+    assert (outcome.code, "after the case had ended" in outcome.case["reason"]) == (1, True)

@@ -269,3 +269,24 @@ def test_a_short_id_outside_the_messages_must_match(project):
     assert project.record().code == 0
     project.edit("agent.py", "a1b2c3d4", "a1b2c3d5")
     assert project.replay().case["status"] == "stale"
+
+
+def test_a_message_that_grows_is_stored_as_a_difference_and_replays(project):
+    project.agent(
+        CHAT_AGENT
+        + """
+ask = run
+def run(message):
+    notes = "Work through the list. " * 30
+    for step in range(3):
+        notes += f"Step {step} is done. "
+        answer = ask(notes, [])
+    return answer
+"""
+    )
+    project.provider.say("echo")
+    project.cases({"expect": {"contains": "echo"}})
+    assert (project.record().code, project.replay().code) == (0, 0)
+    assert '"edit"' in project.read("recordings/suite/c0.json")
+    project.edit("agent.py", "range(3)", "(0, 1, 5)")
+    assert project.replay().statuses == {"c0": "stale"}

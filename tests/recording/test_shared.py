@@ -120,3 +120,13 @@ def test_an_action_that_a_second_run_skips_is_not_taken_for_a_cached_call(projec
     """)
     project.cases({"expect": {"contains": "ok"}})
     assert "is no longer made" in project.record().case["reason"]
+
+
+def test_a_damaged_shared_file_stops_replay_and_is_written_anew(project):
+    project.agent(CHAT_AGENT + "SYSTEM = run('plan', [])")
+    project.cases(ECHO)
+    project.record()
+    project.write("recordings/shared.json", '{"format": 3, "takes": [')
+    refused = project.replay()
+    assert (refused.code, "shared.json is cut short" in refused.err) == (2, True)
+    assert (project.record().code, project.replay().code) == (0, 0)
