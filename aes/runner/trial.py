@@ -223,7 +223,8 @@ class _Conversation:
         turns = [[turn.user, turn.expect] for turn in case.turns or ()]
         tape.redactor.value([case.input, case.context, case.expect, turns])
         patterns_only = Redactor(None, tape.rules.patterns, "", {})
-        if not tape.policy.live_channels and any(patterns_only.exchange(old) != old for old in tape.recorded.exchanges):
+        stored = () if tape.policy.live_channels or tape.policy.is_check else tape.recorded.exchanges
+        if any(patterns_only.exchange(old) != old for old in stored):
             tape.warn("The recording holds text that `redact` matches. Hide it with: aes redact")
 
     async def _run_with_setup(self) -> None:

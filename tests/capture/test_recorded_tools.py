@@ -2,6 +2,8 @@
 
 import sqlite3
 
+import pytest
+
 from tests.provider import Raw, Say
 
 SHOP = """
