@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.capture.policy import Action, Replay, Reuse, ReuseTools, Search, TapePolicy
 from aes.capture.tape import HAND_OVER_WORK, Tape, TapeGroup
+from aes.capture.writes import ImportWrites
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.core.files import locked
 from aes.core.problem import Problem, ProblemKind, unseen_model_call, unseen_tool_call
@@ -29,12 +30,13 @@ class _ForAllTrials(TapePolicy):
 
     is_shared = True
 
-    def __init__(self, inner: TapePolicy, group: TapeGroup) -> None:
+    def __init__(self, inner: TapePolicy, group: TapeGroup, import_writes: ImportWrites) -> None:
         super().__init__(inner.take)
         self.live_channels = inner.live_channels
         self.reuses_tools = inner.reuses_tools
         self._inner = inner
         self._group = group
+        self._import_writes = import_writes
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         if providers.is_model_call(request) and not self._group.rules.is_shared(request.url):
@@ -42,6 +44,7 @@ class _ForAllTrials(TapePolicy):
             self._group.report_to_all(unseen_model_call(_UNOWNED, HAND_OVER_WORK, is_chat=providers.is_chat(request)))
         if request.kind is Kind.TOOL and "mcp" not in request.body:
             self.on_tool_run(request.url)
+        self._import_writes.note(request, self._group.rules.redactor())
         return self._inner.decide(channel, request, search)
 
     def on_tool_run(self, name: str) -> None:
@@ -80,8 +83,9 @@ class SharedCalls:
             self._is_damaged = True
         take = self.saved.takes[0]
         self.group = TapeGroup(rules)
+        self.import_writes = ImportWrites(rules.settings.root)
         live = ReuseTools(Reuse(take), ()) if reuses_tools else Reuse(take)
-        policy = _ForAllTrials(Replay(take) if source is Source.REPLAY else live, self.group)
+        policy = _ForAllTrials(Replay(take) if source is Source.REPLAY else live, self.group, self.import_writes)
         self.tape = self.group.shared = Tape(rules, policy, self.saved.salt, group=self.group)
 
     def answer_from(self, take: Take) -> None:

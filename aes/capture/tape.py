@@ -12,8 +12,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.patches import FAILURES
-from aes.capture.policy import Live, Refuse, Replay, ReuseTools, Send, Serve, ServeNearest, TapePolicy
+from aes.capture.policy import LenientReplay, Live, Refuse, Replay, ReuseTools, Send, Serve, ServeNearest, TapePolicy
 from aes.capture.soundness import Period, unanswered
+from aes.capture.writes import CallOrder
 from aes.core.errors import Abort, Miss
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.core.imports import own
@@ -145,6 +146,7 @@ class Tape:
         self.lookup = Lookup(policy.take, rules, self.redactor, self.started.timestamp())
         if policy.is_check:
             self.lookup.varied = {}
+        self._order = CallOrder(policy.take, rules.settings.root) if type(policy) in (Replay, LenientReplay) else None
         self._lock = RLock()
         self._paid: list[Exchange] = []
         self._periods: dict[int, Period] = {}
@@ -222,6 +224,8 @@ class Tape:
         exchange.cost = decision.recorded.cost
         if not self.policy.is_shared:
             self.lookup.use_up(decision.recorded)
+        if self._order and (swap := self._order.swap_before(decision.recorded)):
+            self.report(Problem(ProblemKind.CHANGED_CALL, swap, drift=(Drift(swap),)))
         if exchange.reply.status in (408, 409, 429) or exchange.reply.status >= 500:
             exchange.reply = _without_waiting(exchange.reply, is_retried=self.lookup.is_repeated(decision.recorded))
         if not self.replays(exchange.channel):
@@ -392,6 +396,7 @@ class Tape:
     def stop(self) -> None:
         """From now on, refuse every call as a late one. Learn the secrets that the calls so far hold."""
         self.closed = True
+        self._order = None  # It holds the agent's frames.
         self.abandon_calls()
         while self._side_tapes:
             side = self._side_tapes.pop()

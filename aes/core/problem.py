@@ -59,7 +59,10 @@ class Problem(Struct, frozen=True):
     """What the user can do about it, where the message does not say."""
     hides: tuple[Hidden, ...] = ()
     tools: tuple[str, ...] = ()
-    """For a blind spot: the only tools whose calls it can hide. Empty where it can hide any."""
+    """For a blind spot: the only tools whose calls it can hide. Empty where it can hide any.
+
+    For another outcome or an unused call: what `forget_outcomes` drops if a check replay has this problem.
+    """
     drift: tuple[Drift, ...] = ()
     """For a miss or an unused call: each difference from the take."""
     traceback: str = ""

@@ -28,6 +28,8 @@ from aes.recording.repeats import common_items
 Choices = dict[str, str]
 OUTCOMES = "outcomes of "
 """Among a take's choices, it comes before a tool's name."""
+IMPORT_WRITE = "sent at import: "
+"""Among a take's choices, it comes before the name of a write. The value is the file that is imported."""
 
 _SIGN_IN_OR_HEALTH = re.compile(r"(?i)(token|\bo?auth|authenticate|log-?in|sign-?in|session|health|ping)\w?/?$")
 _MOST_CALLS_FOR_A_SHARE = 200

@@ -1,6 +1,7 @@
 """Whether each tool that a model asked for ran, and raised. A take notes that, and its replay must end the same way.
 
 A request for a tool does not prove a run: the agent's loop may drop it, or swallow the tool's exception.
+The writes that the project's imports make are noted and compared in the same way.
 """
 
 import shlex
@@ -10,10 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from aes import providers
 from aes.capture.offered_tools import ToolWatch
 from aes.capture.tape import Tape
+from aes.capture.writes import ImportWrites
 from aes.core.exchange import Channel
+from aes.core.imports import module_variables
 from aes.core.problem import Problem, ProblemKind
+from aes.core.result import Drift
 from aes.core.text import dumps
-from aes.recording.take import OUTCOMES, Take
+from aes.recording.take import IMPORT_WRITE, OUTCOMES, Take
 from aes.runner.transcribe import DID_NOT_RUN, RETURNED
 
 Outcomes = Mapping[str, list[str]]
@@ -26,9 +30,26 @@ def note_outcomes(watch: ToolWatch, outcomes: Outcomes) -> None:
             watch.tape.record_choice(OUTCOMES + name, ", ".join(seen))
 
 
-def forget_outcomes(take: Take, tools: Iterable[str]) -> None:
-    for name in tools:
+def forget_outcomes(take: Take, names: Iterable[str]) -> None:
+    """Note nothing of these tools, or writes at import, since they vary by themselves."""
+    for name in names:
         take.recorded_choices.pop(OUTCOMES + name, None)
+        take.recorded_choices.pop(IMPORT_WRITE + name, None)
+
+
+def note_import_writes(tape: Tape, writes: ImportWrites) -> None:
+    for name, file in writes.files.items():
+        tape.record_choice(IMPORT_WRITE + name, file)
+
+
+def dropped_import_writes(tape: Tape, writes: ImportWrites) -> Iterator[Problem]:
+    """Yield a problem for each write that the take notes, where its file has been imported without making it."""
+    for choice in [each for each in tape.recorded.recorded_choices if each.startswith(IMPORT_WRITE)]:
+        name, file = choice.removeprefix(IMPORT_WRITE), tape.choice(choice, "")
+        imported = (variables.get("__file__") for variables in module_variables()) if name not in writes.made else ()
+        if str(writes.root / file) in imported:
+            message = f"{name} was recorded as {file} was imported, but is no longer made"
+            yield Problem(ProblemKind.UNUSED_CALL, message, drift=(Drift(message),), tools=(name,))
 
 
 def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[Problem]:

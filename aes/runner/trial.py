@@ -48,7 +48,8 @@ from aes.replay import answer_reply, answer_request
 from aes.runner import spans
 from aes.runner.conclude import Conclusion, result_of
 from aes.runner.deadline import Deadline
-from aes.runner.outcomes import note_outcomes, other_outcomes
+from aes.runner.options import Host
+from aes.runner.outcomes import dropped_import_writes, note_import_writes, note_outcomes, other_outcomes
 from aes.runner.printing import MOST_CHARACTERS, PRINTED
 from aes.runner.resources import Resources
 from aes.runner.transcribe import Transcriber
@@ -259,6 +260,10 @@ class _Conversation:
                 kind = ProblemKind.UNANSWERED_CALL
                 yield Problem(kind, str(error), is_transient=error.transient, retry_after=error.retry_after)
         yield from self._problems_of_tools()
+        if not tape.replays(Channel.AGENT):
+            note_import_writes(tape, self.resources.shared.import_writes)
+        elif self.resources.options.host is Host.COMMAND:  # Another host may have imported the agent unseen.
+            yield from dropped_import_writes(tape, self.resources.shared.import_writes)
         if self.deadline.expired:
             yield Problem(ProblemKind.TIMEOUT, f"the agent timed out after {self.deadline.seconds:g} s")
         elif self.error is not None:

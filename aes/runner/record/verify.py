@@ -35,6 +35,7 @@ from aes.runner.worker_process import Batch, Job, WorkerProcess
 
 _SECONDS_TO_IMPORT = 30
 """The least time that the other process gets, where `timeout` is shorter."""
+_MAY_VARY = (ProblemKind.OTHER_OUTCOME, ProblemKind.UNUSED_CALL)
 _MARKED = (
     "A tool that is marked gives back only its result or exception, and what it did to the workspace: "
     "not a change to its arguments, nor a library's object that the exception holds."
@@ -190,7 +191,7 @@ async def check_take(
     strict, going_on = Replay(take), LenientReplay(take)
     strict.is_check = going_on.is_check = True
     replay = await run(strict)
-    varied = tuple(each.tools[0] for each in replay.log.problems if each.kind is ProblemKind.OTHER_OUTCOME)
+    varied = tuple(each.tools[0] for each in replay.log.problems if each.tools and each.kind in _MAY_VARY)
     if varied:
         forget_outcomes(take, varied)
         replay = await run(strict)

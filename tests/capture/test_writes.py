@@ -1,0 +1,87 @@
+"""Edits that change a service's state while every request stays the same."""
+
+import pytest
+
+from tests.provider import Raw
+
+SHOP = """
+import os, aes, httpx2
+from concurrent.futures import ThreadPoolExecutor
+
+def call(method, path):
+    return httpx2.request(method, os.environ["OPENAI_BASE_URL"] + path).text
+
+@aes.tool
+def add(): ...
+
+@aes.tool
+def pay(): ...
+
+{at_import}
+
+def run(message):
+    {first}
+    {second}
+    return "done"
+"""
+
+
+def write_shop(project, first="pass", second="pass", at_import=""):
+    project.provider.say(Raw({"ok": True}))
+    project.agent(SHOP.format(first=first, second=second, at_import=at_import))
+    project.cases({"expect": {"equals": "done"}})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status"),
+    [
+        ("call('POST', '/cart')", "call('POST', '/checkout')", "stale"),
+        ("call('POST', '/cart')", "call('GET', '/cart')", "stale"),
+        ("add()", "pay()", "stale"),
+        ("call('GET', '/cart')", "call('GET', '/prices')", "passed"),
+    ],
+)
+def test_calls_that_change_places_are_stale_unless_both_read(project, first, second, status):
+    write_shop(project, first, second)
+    assert (project.record().code, project.replay().code) == (0, 0)
+    write_shop(project, second, first)
+    swapped = project.replay()
+    assert (swapped.case["status"], "now comes before" in swapped.case["reason"]) == (status, status == "stale")
+    assert (project.record().code, project.replay().code) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "for name in NAMES:\n        call('POST', f'/{name}/open')\n        call('POST', f'/{name}/close')",
+        "list(ThreadPoolExecutor(1).map(lambda name: call('POST', f'/{name}'), NAMES))",
+    ],
+)
+def test_the_rounds_of_a_loop_and_the_jobs_of_a_pool_come_in_any_order(project, calls):
+    write_shop(project, calls, at_import="NAMES = 'abc'")
+    project.record()
+    project.edit("agent.py", "'abc'", "'cba'")
+    assert project.replay().statuses == {"c0": "passed"}
+
+
+def test_a_write_that_an_import_no_longer_makes_is_stale(project):
+    write_shop(project, at_import="call('POST', '/index')")
+    assert (project.record().code, project.replay().code) == (0, 0)
+    write_shop(project)
+    assert (
+        "POST …/index was recorded as agent.py was imported, but is no longer made" in project.replay().case["reason"]
+    )
+    assert (project.record().code, project.replay().code) == (0, 0)
+
+
+def test_a_write_that_only_a_first_import_makes_is_not_missed(project):
+    write_shop(project, at_import="os.path.exists('indexed') or (call('POST', '/index'), open('indexed', 'w'))")
+    assert (project.record().code, project.replay().code) == (0, 0)
+
+
+def test_a_write_at_another_agents_import_is_not_missed(project):
+    write_shop(project, at_import="call('POST', '/index')")
+    project.write("other.py", "run = lambda message: 'done'")
+    project.cases({"expect": {"equals": "done"}}, {"agent": "other:run", "expect": {"equals": "done"}})
+    project.record()
+    assert project.replay("-k", "c1").statuses == {"c1": "passed"}
