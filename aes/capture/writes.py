@@ -4,8 +4,11 @@ Replay cannot see a service's state. So it looks for two edits that change that 
 same: calls that have changed places, and a write that an import no longer makes. The project's stack shows both.
 """
 
+import dis
 import re
 import traceback
+from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 from types import FrameType
 from urllib.parse import urlsplit
@@ -22,12 +25,12 @@ from aes.recording.take import Take, may_be_cached
 from aes.redaction.redactor import Redactor
 
 Stack = list[tuple[FrameType, int]]
-"""The project's frames, outermost first, each with the line that it is at."""
+"""The project's frames, outermost first, each with the instruction that it is at."""
 
 
 def _project_stack(root: Path) -> Stack:
-    stack = traceback.walk_stack(None)
-    return [(frame, line) for frame, line in stack if project_line(frame.f_code.co_filename, line, root)][::-1]
+    frames = [frame for frame, line in traceback.walk_stack(None) if project_line(frame.f_code.co_filename, line, root)]
+    return [(frame, frame.f_lasti) for frame in reversed(frames)]
 
 
 def _is_for_a_service(request: Request) -> bool:
@@ -35,16 +38,23 @@ def _is_for_a_service(request: Request) -> bool:
     return is_remote or request.calls_a_tool
 
 
-class CallOrder(Struct):
+class CallOrder(Struct, dict=True):
     """Follows one replay's calls of services and marked tools.
 
-    Order counts only where one function makes a call, and on a later line the next. What threads, tasks and the
-    rounds of a loop send may come in any order.
+    Order counts only where the code fixes it. What threads, tasks and loops send may come in any order.
     """
 
     take: Take
     root: Path
     _last: tuple[Exchange, Stack] | None = None
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        """The positions in the take of the calls to each address or tool."""
+        places = defaultdict(list)
+        for position, exchange in enumerate(self.take.exchanges):
+            places[describe(exchange.request)].append(position)
+        return places
 
     def swap_before(self, recorded: Exchange) -> str:
         """Note that a recorded call is made now. Say how it has changed places with the last one, or return ""."""
@@ -55,16 +65,25 @@ class CallOrder(Struct):
         if last is None:
             return ""
         earlier, earlier_stack = last
-        parting = next(((old, new) for old, new in zip(earlier_stack, stack, strict=False) if old != new), None)
-        is_in_sequence = parting and parting[0][0] is parting[1][0] and parting[0][1] < parting[1][1]
         only_read = may_be_cached(earlier) and may_be_cached(recorded)
-        if not is_in_sequence or only_read or host_of(earlier.request) != host_of(recorded.request):
+        if only_read or host_of(earlier.request) != host_of(recorded.request):
             return ""
-        requests = (each.request for each in self.take.exchanges)
-        first = next(request for request in requests if request is earlier.request or request is recorded.request)
-        if first is earlier.request:
+        # Like requests answer for each other, so all of the one kind must have come before all of the other.
+        first, second = describe(earlier.request), describe(recorded.request)
+        if self._places[second][-1] >= self._places[first][0] or not _has_fixed_order(earlier_stack, stack):
             return ""
-        return f"{describe(earlier.request)} now comes before {describe(recorded.request)}, and was recorded after it"
+        return f"{first} now comes before {second}, and was recorded after it"
+
+
+def _has_fixed_order(earlier: Stack, later: Stack) -> bool:
+    """Whether one run of a function made both calls, with no loop around them that could give another order."""
+    for (frame, first), (other, second) in zip(earlier, later, strict=False):
+        if frame is not other:
+            break
+        if first != second:
+            jumps = (each for each in dis.get_instructions(frame.f_code) if each.opcode in dis.hasjrel)
+            return not any(jump.argval <= min(first, second) and jump.offset >= max(first, second) for jump in jumps)
+    return False
 
 
 class ImportWrites(Struct):

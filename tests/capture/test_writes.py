@@ -54,14 +54,26 @@ def test_calls_that_change_places_are_stale_unless_both_read(project, first, sec
     "calls",
     [
         "for name in NAMES:\n        call('POST', f'/{name}/open')\n        call('POST', f'/{name}/close')",
+        "for name in NAMES:\n        call('POST', '/a') if name == 'a' else call('POST', '/b') if name == 'b' else add()",
+        "def step(name):\n        call('POST', '/open')\n        call('POST', f'/{name}')\n    list(map(step, NAMES))",
+        "def step(name):\n        if name == 'b': add()\n        if name == 'a': pay()\n    for name in NAMES: step(name)",
         "list(ThreadPoolExecutor(1).map(lambda name: call('POST', f'/{name}'), NAMES))",
     ],
 )
 def test_the_rounds_of_a_loop_and_the_jobs_of_a_pool_come_in_any_order(project, calls):
-    write_shop(project, calls, at_import="NAMES = 'abc'")
+    write_shop(project, calls, at_import="NAMES = 'cba'")
     project.record()
-    project.edit("agent.py", "'abc'", "'cba'")
+    project.edit("agent.py", "'cba'", "'abc'")
     assert project.replay().statuses == {"c0": "passed"}
+
+
+def test_async_calls_that_change_places_are_stale(project):
+    agent = "import aes\n@aes.tool\nasync def add(): ...\n@aes.tool\nasync def pay(): ...\nasync def run(message):\n"
+    project.agent(agent + "    await add()\n    await pay()\n    return 'done'")
+    project.cases({"expect": {"equals": "done"}})
+    assert project.record().code == 0
+    project.agent(agent + "    await pay()\n    await add()\n    return 'done'")
+    assert project.replay().statuses == {"c0": "stale"}
 
 
 def test_a_write_that_an_import_no_longer_makes_is_stale(project):
