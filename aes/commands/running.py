@@ -50,7 +50,11 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
                 say(flags, None, joined.note)
     if options.source is not Source.REPLAY or flags["workers"] > 1:
         _prepare_other_processes(options, flags)
-    with Session(options) as session:
+    session = Session(options)
+    is_whole = not flags["resume"] and read_filters(flags).keeps_every_case(settings)
+    # Before the session is entered, as a plug-in or a case file may import the agent.
+    asks_afresh = options.renewal is not Renewal.STALE and is_whole and session.resources.shared.forget_answers()
+    with session:
         loaded = session.load(flags["paths"])
         if options.source is Source.RECORD:
             from aes.commands.recordings import Renames
@@ -59,12 +63,8 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
             renames.carry_out()
             for note in renames.notes:
                 say(flags, session, note)
-        selected = select_with_baseline(session, loaded, flags)
-        renews_all = options.renewal is not Renewal.STALE and not (
-            selected.filtered or flags["shard"] or flags["resume"]
-        )
-        run = _run_on_new_answers if renews_all and session.resources.shared.forget_answers() else _run
-        finished = run(session, selected, flags, position)
+        run = _run_on_new_answers if asks_afresh else _run
+        finished = run(session, select_with_baseline(session, loaded, flags), flags, position)
     report = report_with_history(finished.run, finished.gate, flags["baseline"], settings, summarised=finished.summary)
     try:
         return emit(report, flags, interrupted=finished.interrupted)

@@ -27,6 +27,12 @@ class Filters(Struct, frozen=True):
     watch: bool = False
     """The cases that did not last pass come first."""
 
+    def has_every_file(self, settings: Settings) -> bool:
+        return all(path.resolve() == (settings.root / settings.cases).resolve() for path in self.paths)
+
+    def keeps_every_case(self, settings: Settings) -> bool:
+        return self.has_every_file(settings) and not (self.tags or self.keywords or self.last_failed or self.shard)
+
 
 class Selection(Struct, frozen=True):
     cases: Sequence[Case]
@@ -48,8 +54,7 @@ def select_cases(loaded: Sequence[Case], filters: Filters, settings: Settings) -
     if filters.last_failed:
         # With nothing left to mend, everything runs: an empty run would prove nothing.
         keys = not_passed(keys, settings) or keys
-    whole = all(path.resolve() == (settings.root / settings.cases).resolve() for path in filters.paths)
-    filtered = not whole or len(keys) < len(loaded)
+    filtered = not filters.has_every_file(settings) or len(keys) < len(loaded)
     selection = ""
     if filters.shard:
         selection = digest(dumps([[case.key, case.fingerprint()] for case in loaded if case.key in keys]))

@@ -34,6 +34,7 @@ def test_a_call_that_is_gained_at_import_is_saved_although_every_case_is_fresh(p
 )
 def test_a_model_call_at_import_is_made_afresh_where_every_case_is(project, provider, flags, plan):
     project.agent(CHAT_AGENT + "SYSTEM = run('plan', [])")
+    project.settings("plugins = ['agent']" if flags == ["--all"] else "")
     project.cases(ECHO, ECHO)
     provider.script = lambda seen: "old plan" if seen.last == "plan" else "echo"
     project.record()
