@@ -70,6 +70,11 @@ class TapePolicy:
     def __init__(self, take: Take | None = None) -> None:
         self.take = take or Take()
 
+    @property
+    def is_plain_replay(self) -> bool:
+        """Whether it only replays. Other policies add waits and faults of their own, or cannot run twice."""
+        return type(self) in (Replay, LenientReplay)
+
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         """Choose what to do with a request. `search` looks for it in the take."""
         return Send()

@@ -44,7 +44,7 @@ class _ForAllTrials(TapePolicy):
             self._group.report_to_all(unseen_model_call(_UNOWNED, HAND_OVER_WORK, is_chat=providers.is_chat(request)))
         if request.kind is Kind.TOOL and "mcp" not in request.body:
             self.on_tool_run(request.url)
-        self._import_writes.note(request, self._group.rules.redactor())
+        self._import_writes.note(request)
         return self._inner.decide(channel, request, search)
 
     def on_tool_run(self, name: str) -> None:
@@ -83,7 +83,7 @@ class SharedCalls:
             self._is_damaged = True
         take = self.saved.takes[0]
         self.group = TapeGroup(rules)
-        self.import_writes = ImportWrites(rules.settings.root)
+        self.import_writes = ImportWrites(rules)
         live = ReuseTools(Reuse(take), ()) if reuses_tools else Reuse(take)
         policy = _ForAllTrials(Replay(take) if source is Source.REPLAY else live, self.group, self.import_writes)
         self.tape = self.group.shared = Tape(rules, policy, self.saved.salt, group=self.group)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.patches import FAILURES
-from aes.capture.policy import LenientReplay, Live, Refuse, Replay, ReuseTools, Send, Serve, ServeNearest, TapePolicy
+from aes.capture.policy import Live, Refuse, Replay, ReuseTools, Send, Serve, ServeNearest, TapePolicy
 from aes.capture.soundness import Period, unanswered
 from aes.capture.writes import CallOrder
 from aes.core.errors import Abort, Miss
@@ -146,7 +146,7 @@ class Tape:
         self.lookup = Lookup(policy.take, rules, self.redactor, self.started.timestamp())
         if policy.is_check:
             self.lookup.varied = {}
-        self._order = CallOrder(policy.take, rules.settings.root) if type(policy) in (Replay, LenientReplay) else None
+        self._order = CallOrder(policy.take, rules.settings.root) if policy.is_plain_replay else None
         self._lock = RLock()
         self._paid: list[Exchange] = []
         self._periods: dict[int, Period] = {}

@@ -21,8 +21,8 @@ from aes.core.imports import project_line
 from aes.providers.environment import is_sign_in
 from aes.recording.drift import describe
 from aes.recording.headers import host_of
+from aes.recording.lookup import Rules
 from aes.recording.take import Take, may_be_cached
-from aes.redaction.redactor import Redactor
 
 Stack = list[tuple[FrameType, int]]
 """The project's frames, outermost first, each with the instruction that it is at."""
@@ -92,25 +92,25 @@ class ImportWrites(Struct):
     One that follows a read is left out: the service's answer may decide whether it is made.
     """
 
-    root: Path
+    rules: Rules
     files: dict[str, str] = {}
     """For each write's name, the file whose import led to it."""
     made: set[str] = set()
     """The names of all writes, those after a read too."""
     _has_read: bool = False
 
-    def note(self, request: Request, redactor: Redactor) -> None:
+    def note(self, request: Request) -> None:
         """Look at a call that belongs to no trial."""
         if not _is_for_a_service(request):
             return
-        modules = [frame for frame, _ in _project_stack(self.root) if frame.f_code.co_name == "<module>"]
+        root = self.rules.settings.root
         if may_be_cached(Exchange(request=request)):
             self._has_read |= request.method in ("GET", "HEAD")
-        elif modules:
+        elif modules := [frame for frame, _ in _project_stack(root) if frame.f_code.co_name == "<module>"]:
             # The rest of a URL may come from the machine, or hold a secret.
             end = urlsplit(request.url).path.rstrip("/").rpartition("/")[2]
-            is_plain = re.fullmatch(r"[a-z_-]{1,20}", end) and redactor.text(end) == end
+            is_plain = re.fullmatch(r"[a-z_-]{1,20}", end) and self.rules.redactor().text(end) == end
             name = describe(request) if request.calls_a_tool else f"{request.method} …/{end if is_plain else '*'}"
             self.made.add(name)
             if not self._has_read:
-                self.files.setdefault(name, Path(modules[0].f_code.co_filename).relative_to(self.root).as_posix())
+                self.files.setdefault(name, Path(modules[0].f_code.co_filename).relative_to(root).as_posix())

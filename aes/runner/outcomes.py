@@ -15,7 +15,6 @@ from aes.capture.writes import ImportWrites
 from aes.core.exchange import Channel
 from aes.core.imports import module_variables
 from aes.core.problem import Problem, ProblemKind
-from aes.core.result import Drift
 from aes.core.text import dumps
 from aes.recording.take import IMPORT_WRITE, OUTCOMES, Take
 from aes.runner.transcribe import DID_NOT_RUN, RETURNED
@@ -46,10 +45,10 @@ def dropped_import_writes(tape: Tape, writes: ImportWrites) -> Iterator[Problem]
     """Yield a problem for each write that the take notes, where its file has been imported without making it."""
     for choice in [each for each in tape.recorded.recorded_choices if each.startswith(IMPORT_WRITE)]:
         name, file = choice.removeprefix(IMPORT_WRITE), tape.choice(choice, "")
-        imported = (variables.get("__file__") for variables in module_variables()) if name not in writes.made else ()
-        if str(writes.root / file) in imported:
+        path = str(tape.rules.settings.root / file)
+        if name not in writes.made and any(variables.get("__file__") == path for variables in module_variables()):
             message = f"{name} was recorded as {file} was imported, but is no longer made"
-            yield Problem(ProblemKind.UNUSED_CALL, message, drift=(Drift(message),), tools=(name,))
+            yield Problem(ProblemKind.UNUSED_CALL, message, tools=(name,))
 
 
 def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[Problem]:

@@ -23,7 +23,7 @@ from aes.capture.current import TAPE_CONTEXT, TapeContext, assigned, use_tape
 from aes.capture.direct import taped
 from aes.capture.marking import OBSERVED_TOOLS
 from aes.capture.offered_tools import WATCH, ToolWatch, no_such_tool
-from aes.capture.policy import LenientReplay, Replay, ReuseTools, TapePolicy
+from aes.capture.policy import ReuseTools, TapePolicy
 from aes.capture.soundness import expects_stop, unsound_take
 from aes.capture.tape import Tape, TrialLog
 from aes.checks.budget import SLOW_REPLAY
@@ -432,7 +432,7 @@ class _Conversation:
             took = round(max(_live_clock(tape) - started, 0), 3)
             recorded = next(iter(tape.recorded.seconds[len(transcriber.turns) :]), None)
             seconds = recorded if tape.replays(Channel.AGENT) else took
-            if type(tape.policy) in (Replay, LenientReplay):  # Others add waits of their own, or cannot run twice.
+            if tape.policy.is_plain_replay:
                 tape.replay_seconds.append(took)
             tape.abandon_calls()
             supervision.settle()
