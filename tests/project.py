@@ -17,6 +17,8 @@ import pytest
 import trustme
 import yaml
 
+from aes.core.imports import IMPORTED
+
 REPOSITORY = Path(__file__).parent.parent
 
 _FORKS = {"PYTHONHASHSEED": "0"}
@@ -179,6 +181,7 @@ class Project:
         ):
             given.write(stdin.encode())
             given.seek(0)
+            IMPORTED.libraries()  # Once here, and not in each fork.
             with warnings.catch_warnings(action="ignore"):
                 child = os.fork()
             if not child:

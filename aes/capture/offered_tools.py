@@ -29,7 +29,7 @@ from aes.capture.current import Args, ByName, current, served_trials
 from aes.core.case import ToolResult, tool_results
 from aes.core.errors import Abort, Miss, suggestion
 from aes.core.exchange import Request
-from aes.core.imports import module_variables, own, project_line
+from aes.core.imports import IMPORTED, own, project_line
 from aes.core.problem import Problem, ProblemKind
 from aes.core.text import JsonObject, quick_dumps, quote
 from aes.core.transcript import ToolRun
@@ -202,6 +202,8 @@ class ProjectFunctions:
         """The keys under which tables hold each function, where no function has that name."""
         self._wanted: set[str] = set()
         self._modules = 0
+        self._scanned: dict[int, ByName] = {}
+        """The variables of the project's modules at the last scan, by their ids."""
         self._lists: dict[str, Offered] = {}
         self._lock = threading.RLock()
 
@@ -230,7 +232,7 @@ class ProjectFunctions:
 
     def scan(self) -> None:
         """Find the functions that exist now. Those that `gc.freeze` has hidden are known from an earlier scan."""
-        self._modules = len(sys.modules)
+        self._modules, self._scanned = len(sys.modules), self._own_modules()
         cache = type(functools.cache(len))
         for found in gc.get_referrers(vars(builtins), cache):  # Every function refers to the built-ins.
             if type(found) is FunctionType and self._is_own(found.__code__.co_filename) and _COPY not in vars(found):
@@ -251,14 +253,14 @@ class ProjectFunctions:
 
     def _table_entries(self) -> Iterator[tuple[str, FunctionType]]:
         """Yield the names and functions in the dictionaries that the project's modules hold."""
-        for variables in self._own_variables():
+        for variables in self._scanned.values():
             for table in (value for value in list(variables.values()) if type(value) is dict):
                 for key, held in list(table.items()):
                     if type(key) is str and type(held) is FunctionType and inspect.unwrap(held) in self._functions:
                         yield key, inspect.unwrap(held)
 
-    def _own_variables(self, first: int = 0) -> list[ByName]:
-        return [variables for variables in module_variables(first) if self._is_own(str(variables.get("__file__")))]
+    def _own_modules(self) -> dict[int, ByName]:
+        return {id(variables): variables for variables in IMPORTED.own() if self._is_own(variables["__file__"])}
 
     def watch(self, names: Collection[str], since: int) -> set[str]:
         """Swap the code of these names, for a trial that began at this count of `swaps`.
@@ -269,8 +271,8 @@ class ProjectFunctions:
             self._wanted.update(name for name in names if name not in self.observed)
             has_grown = False
             if self._wanted and len(sys.modules) > self._modules:
-                known, self._modules = self._modules, len(sys.modules)
-                has_grown = bool(self._own_variables(known))
+                self._modules = len(sys.modules)
+                has_grown = bool(self._own_modules().keys() - self._scanned.keys())
             present = (name for name in names if name in self.codes and name in self._wanted)
             if not has_grown and all(self.swapped_at.get(name, sys.maxsize) <= since for name in present):
                 return set()

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 from aes.core.errors import AesError
-from aes.core.imports import module_variables, own
+from aes.core.imports import own, variables_of
 
 
 class Patch(NamedTuple):
@@ -248,7 +248,7 @@ def _apply(patch: Patch, module: ModuleType, path: str) -> None:
         setattr(owner, name, replacement)
         _replaced.add((owner, name))
         if patch.library == "mcp":  # Its functions are used by name, and a host may have imported them already.
-            for variables in module_variables():
+            for variables in map(variables_of, list(sys.modules.values())):
                 variables.update({key: replacement for key, value in variables.copy().items() if value is real})
 
 

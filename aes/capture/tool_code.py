@@ -90,13 +90,22 @@ def _syntax(code: Any) -> ast.AST | str:
     """Return a function's definition. Where that does not parse alone, return its text, if there is any."""
     lines = ""
     try:
-        lines = inspect.getsource(code)
+        lines = _source(code)
         # Unlike dedenting, a block around the source leaves its multi-line strings alone.
         tree: Any = ast.parse(f"if 1:\n{lines}").body[0] if lines[0].isspace() else ast.parse(lines)
     except (OSError, TypeError, SyntaxError):  # The last is for a lambda in the middle of a longer statement.
         return lines
     definition: ast.AST = tree.body[0]
     return definition
+
+
+def _source(code: Any) -> str:
+    """As `inspect.getsource`, which for a code object would resolve the path of every imported module."""
+    if inspect.iscode(code):
+        linecache.checkcache(code.co_filename)
+        if lines := linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]:
+            return "".join(inspect.getblock(lines))
+    return inspect.getsource(code)
 
 
 def _body(node: ast.AST) -> Any:

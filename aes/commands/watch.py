@@ -22,7 +22,7 @@ import watchfiles
 from aes.commands.options import Flags, echo, read_settings, say
 from aes.core.errors import AesError
 from aes.core.files import shown
-from aes.core.imports import is_library
+from aes.core.imports import IMPORTED, is_library
 from aes.core.processes import end_group
 from aes.core.progress import end_progress
 from aes.core.result import Source
@@ -139,7 +139,7 @@ def replay() -> int:
             files.update(os.path.abspath(os.fsdecode(path)) for path in paths if not isinstance(path, int))
 
     def list_files() -> None:
-        used = {*read, *warm.module_files(list(sys.modules)).values()} - written
+        used = {*read, *(variables["__file__"] for variables in IMPORTED.own())} - written
         sources = {os.path.realpath(file) for file in used if not is_library(file) and ".aes" not in Path(file).parts}
         answer.write_bytes(pickle.dumps((sources, set(map(os.path.realpath, set(written))))))
 

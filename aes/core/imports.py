@@ -4,10 +4,13 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
 import os
 import pkgutil
 import sys
+import threading
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,10 +28,56 @@ def is_library(file: str) -> bool:
     return is_installed or file.startswith((_AES_FOLDER, _STANDARD_LIBRARY))
 
 
-def module_variables(first: int = 0) -> list[dict[str, Any]]:
-    """Return the variables of each imported module, from the one at this place. A lazy module is not made to load."""
-    modules = list(sys.modules.values())[first:]
-    return [object.__getattribute__(each, "__dict__") for each in modules if issubclass(type(each), ModuleType)]
+def variables_of(module: Any) -> dict[str, Any]:
+    """Return the variables of what `sys.modules` holds, if that is a module. A lazy one is not made to load."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
+def module_files(names: Iterable[str]) -> dict[str, str]:
+    """Return the file of each of these imported modules that has one."""
+    files = {name: variables_of(sys.modules.get(name)).get("__file__") for name in names}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
+
+
+class _ImportedModules:
+    """Tells the libraries' modules from the user's, and looks at each only once.
+
+    An SDK has thousands, and a fork of the warm parent must copy every page of memory that it touches.
+    """
+
+    def __init__(self) -> None:
+        self._seen: tuple[int, object] = (0, self)
+        """How many modules there were, and the last of them."""
+        self._libraries: list[str] = []
+        self._own: list[str] = []
+        self._lock = threading.RLock()
+
+    def libraries(self) -> list[str]:
+        """Return the names of the libraries' modules, in the order of their import, without any `__main__`."""
+        with self._lock:
+            self._catch_up()
+            return self._libraries
+
+    def own(self) -> list[dict[str, Any]]:
+        """Return the variables of each module that has a `__file__`, and is no library's."""
+        with self._lock:
+            self._catch_up()
+            return [variables_of(sys.modules[name]) for name in module_files(self._own)]
+
+    def _catch_up(self) -> None:
+        count, last = self._seen
+        *new, (_, before) = itertools.islice(reversed(sys.modules.items()), max(len(sys.modules) - count, 0) + 1)
+        if before is not last:  # A module was removed or has moved, so all are looked at again.
+            count, new, self._libraries, self._own = 0, list(reversed(sys.modules.items())), [], []
+        for name, file in module_files(name for name, _ in reversed(new)).items():
+            if not is_library(file):
+                self._own.append(name)
+            elif "__main__" not in name:
+                self._libraries.append(name)
+        self._seen = count + len(new), new[0][1] if new else last
+
+
+IMPORTED = _ImportedModules()
 
 
 def load_module(name: str, root: Path) -> ModuleType:

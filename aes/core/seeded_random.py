@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from aes.core.imports import variables_of
+
 
 class SeededRandom:
     """One trial's generators: one for the project's code, and one for each installed library.
@@ -42,8 +44,7 @@ def install() -> None:
     """Replace the module's functions, also where they were imported by name. This is never undone."""
     functions = {name: getattr(random, name) for name in random.__all__ if name.islower()}
     replacements = {id(real): _seeded_version(name, real) for name, real in functions.items()}
-    for module in list(sys.modules.values()):
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
+    for names in map(variables_of, list(sys.modules.values())):
         for name, value in list(names.items()):
             if id(value) in replacements:
                 names[name] = replacements[id(value)]

@@ -24,6 +24,7 @@ from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import first_bytes, read_text, shown
 from aes.core.git import GIT_FAILED, blob_texts, run_git
+from aes.core.imports import module_files
 from aes.core.result import CaseResult, Key, Run, RunInfo, Source
 from aes.core.text import digest, dumps
 from aes.core.verdict import Status
@@ -469,8 +470,7 @@ def _refuse_changes(files: Iterable[Path], since: float) -> None:
 
 
 def _code_files(settings: Settings, cases: Sequence[Case]) -> Iterator[Path]:
-    modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    files = {name for name in modules if isinstance(name, str) and name.startswith(str(settings.root))}
+    files = {file for file in module_files(list(sys.modules)).values() if file.startswith(str(settings.root))}
     return map(Path, filter(None, {*files, settings.file, *(case.file for case in cases)}))
 
 

@@ -21,7 +21,7 @@ from aes import providers
 from aes.core.case import Case
 from aes.core.exchange import Channel, Kind, Request
 from aes.core.fields import Location
-from aes.core.imports import module_variables, project_line
+from aes.core.imports import IMPORTED, project_line
 from aes.core.jsonpath import path_text
 from aes.core.result import Drift, Key
 from aes.core.text import as_text, clip, common_start, count
@@ -552,8 +552,8 @@ def _literal(text: str) -> str:
 def _reference_to(tool: str, root: Path) -> str:
     """`module:name` for the project's function or tool object of that name. Empty unless there is just one."""
     found = {}
-    for variables in module_variables():
-        if tool in variables and project_line(str(variables.get("__file__")), 0, root):
+    for variables in IMPORTED.own():
+        if tool in variables and project_line(variables["__file__"], 0, root):
             found[id(variables[tool])] = f"{variables['__name__']}:{tool}"
     return found.popitem()[1] if len(found) == 1 else ""
 

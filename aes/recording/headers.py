@@ -26,7 +26,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.core.exchange import Exchange, Kind, Request
-from aes.core.imports import is_library, module_variables
+from aes.core.imports import IMPORTED
 from aes.core.text import Variables, digest
 from aes.recording.match import spells_the_time
 from aes.redaction.secrets import Secrets, is_opaque, is_secret_name
@@ -308,5 +308,4 @@ def _files_under(root: Path, recordings: Path) -> Iterator[str]:
 
 def _own_modules() -> Iterable[str]:
     """Return the files of the imported modules that are not installed libraries, as some may be outside the root."""
-    files = {str(variables.get("__file__")) for variables in module_variables()}
-    return (file for file in files if not (is_library(file) or _TEST_FILE.search(file)))
+    return (variables["__file__"] for variables in IMPORTED.own() if not _TEST_FILE.search(variables["__file__"]))

@@ -13,7 +13,7 @@ from aes.capture.offered_tools import ToolWatch
 from aes.capture.tape import Tape
 from aes.capture.writes import ImportWrites
 from aes.core.exchange import Channel
-from aes.core.imports import module_variables
+from aes.core.imports import IMPORTED
 from aes.core.problem import Problem, ProblemKind
 from aes.core.text import dumps
 from aes.recording.take import IMPORT_WRITE, OUTCOMES, Take
@@ -46,7 +46,7 @@ def dropped_import_writes(tape: Tape, writes: ImportWrites) -> Iterator[Problem]
     for choice in [each for each in tape.recorded.recorded_choices if each.startswith(IMPORT_WRITE)]:
         name, file = choice.removeprefix(IMPORT_WRITE), tape.choice(choice, "")
         path = str(tape.rules.settings.root / file)
-        if name not in writes.made and any(variables.get("__file__") == path for variables in module_variables()):
+        if name not in writes.made and any(variables["__file__"] == path for variables in IMPORTED.own()):
             message = f"{name} was recorded as {file} was imported, but is no longer made"
             yield Problem(ProblemKind.UNUSED_CALL, message, tools=(name,))
 

@@ -22,7 +22,7 @@ from aes.checks.registry import new_judges
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.git import GIT_FAILED
-from aes.core.imports import is_library, load_module, user_traceback
+from aes.core.imports import is_library, load_module, module_files, user_traceback
 from aes.core.result import CaseResult, Key, Source
 from aes.runner import redirect, warm
 from aes.runner.checkout import MOST_IGNORED_BYTES, Copy
@@ -210,13 +210,13 @@ def _import_judges(
     before, search = set(sys.modules), list(sys.path)
     sys.meta_path[sys.meta_path.index(to_copy)] = to_checkout = redirect.Redirect(places["copy"], places["checkout"])
     for name in modules:
-        is_imported = name.endswith(".py") and to_copy.moved(str(root / name)) in warm.module_files(before).values()
+        is_imported = name.endswith(".py") and to_copy.moved(str(root / name)) in module_files(before).values()
         if not is_imported:
             load_module(name, root)
     found = _judges()
     sys.meta_path[sys.meta_path.index(to_checkout)] = to_copy
     sys.path[:] = search
-    for name, file in warm.module_files(sys.modules.keys() - before).items():
+    for name, file in module_files(sys.modules.keys() - before).items():
         if to_copy.moved(file) != file:
             del sys.modules[name]
             package, _, attribute = name.rpartition(".")

@@ -16,7 +16,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,7 +28,7 @@ from aes.core import progress
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import scratch_folder, write_text
-from aes.core.imports import is_library, own
+from aes.core.imports import IMPORTED, is_library, own
 from aes.core.processes import end_group
 from aes.core.text import Variables
 from aes.recording.lookup import Rules
@@ -147,17 +147,9 @@ class Fork:
         return self.returncode
 
 
-def module_files(names: Iterable[str]) -> dict[str, str]:
-    """Return the file of each of these imported modules that has one. No lazy module is woken."""
-    modules = {name: module for name in names if issubclass(type(module := sys.modules.get(name)), type(sys))}
-    files = {name: object.__getattribute__(module, "__dict__").get("__file__") for name, module in modules.items()}
-    return {name: file for name, file in files.items() if isinstance(file, str)}
-
-
 def note_libraries(root: Path) -> None:
     """List the libraries that this process has imported, for the warm parent of this run and the next."""
-    files = module_files(name for name in list(sys.modules) if "__main__" not in name)
-    _write_list(root, _USED, [name for name, file in files.items() if is_library(file)])
+    _write_list(root, _USED, IMPORTED.libraries())
 
 
 def require_as_new_process(root: Path) -> None:
@@ -213,7 +205,7 @@ def _preload(root: Path) -> bool:
     unfit = _read_list(root, _UNFIT)
     tape = Tape(Rules(Settings.model_validate({"root": root})), Replay(Take()))
     offline = TapeContext(tape, Channel.AGENT)
-    variables, modules = dict(os.environ), set(sys.modules)
+    variables, own_modules = dict(os.environ), len(IMPORTED.own())
     for name in _read_list(root, _USED):
         if (package := name.partition(".")[0]) in unfit:
             break
@@ -222,10 +214,8 @@ def _preload(root: Path) -> bool:
         _preloaded.add(package)
         with use_tape_by_default(offline), _noting_reads(variables), contextlib.suppress(ImportError):
             importlib.import_module(name)
-        new = module_files(sys.modules.keys() - modules)
-        modules.update(sys.modules)
         is_inert = not tape.problems and _has_one_thread() and _ALL not in _read_variables and os.environ == variables
-        if not (is_inert and all(map(is_library, new.values()))):
+        if not (is_inert and len(IMPORTED.own()) == own_modules):
             _write_list(root, _UNFIT, [package])
             return False
     return True

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import pickle
 import subprocess
-import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -18,14 +17,14 @@ from msgspec import Struct
 from aes.core import threads
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.imports import is_library
+from aes.core.imports import IMPORTED
 from aes.core.problem import Problem
 from aes.core.processes import end_group
 from aes.core.result import CaseResult, Key, Trial
 from aes.recording.take import Recording
 from aes.runner.options import SessionOptions
 from aes.runner.resources import Candidate, Resources
-from aes.runner.warm import Fork, Launcher, NeedsNewInterpreter, launcher, module_files
+from aes.runner.warm import Fork, Launcher, NeedsNewInterpreter, launcher
 
 Job = Callable[[Resources], Awaitable[Any]]
 """Work for a worker's session. It and its answer are pickled."""
@@ -34,8 +33,7 @@ Job = Callable[[Resources], Awaitable[Any]]
 @functools.cache
 def _python_case_files() -> list[str]:
     """Return the case files that were imported. All cases are loaded before the first batch is made."""
-    own = (name for name, file in module_files(list(sys.modules)).items() if not is_library(file))
-    return list(module_files(name for name in own if "_aes_cases" in vars(sys.modules[name])).values())
+    return [variables["__file__"] for variables in IMPORTED.own() if "_aes_cases" in variables]
 
 
 class Batch(Struct, frozen=True):
