@@ -93,7 +93,7 @@ class TrialLog(Struct, frozen=True, kw_only=True):
             if self.shared and self.redactor.patterns:
                 shared_calls = (*self.shared.recorded.exchanges, *self.shared.exchanges)
                 choices |= alias_choices(self.redactor, self.shared.redactor, shared_calls)
-            at = self.started.isoformat(timespec="seconds")
+            at = self.started.astimezone().isoformat(timespec="seconds")
             since = self.rules.since.isoformat(timespec="seconds")
             take = Take(id=take_id(exchanges), at=at, since=since, saw_children=True, saw_transports=True)
         choices = dict(sorted({**self.recorded_choices, **choices}.items()))
@@ -142,7 +142,7 @@ class Tape:
         """An ordered set."""
         self._key = key
         self._salt = salt
-        self.started: Final = datetime.now(UTC).astimezone()
+        self.started: Final = datetime.now(UTC)
         self.lookup = Lookup(policy.take, rules, self.redactor, self.started.timestamp())
         if policy.is_check:
             self.lookup.varied = {}

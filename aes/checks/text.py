@@ -36,15 +36,18 @@ _MAY_HAVE_MARKUP = re.compile(r"[*_`~\[<>&\\]")
 _NAMES_MARKUP = re.compile(r"\\[*\[\]\\]|\[[^\]]*\*|[_`~&]|(?<!\?)(?<!\?P)<")
 _LINK = re.compile(r"\[([^\[\]]*)\](?:\(((?:[^()]|\([^()]*\))*+)\)|(?<=[^\W\d]\])\[\d+\])|<a\s([^<>]*)>")
 _MARKUP = re.compile(
+    r"(?=[\\`~_*<> \t])(?:"  # Looking ahead once saves trying each form at each letter.
     r"\\(?=[!-/:-@\[-`{-~])|`+|~~|(?<![\w\\])_+|(?<!_)_+(?!\w)|(?m:^[ \t]*>+ )"
     r"|(?<![\d*\s])\*+|(?<!\*)\*+(?![\d*\s])|(?<=\d)\*+(?![\d*])|(?<![\d*])\*+(?=\d)"  # Not 2*3, nor a * b.
-    r"|(?i:</?(?:[abius]|em|strong|mark|code|span|del|ins|small|font|kbd|abbr|cite)(?:\s+[\w-]+=[^<>]*)?>)"
+    r"|(?i:</?(?:[abius]|em|strong|mark|code|span|del|ins|small|font|kbd|abbr|cite)(?:\s+[\w-]+=[^<>]*)?>))"
 )
 _NEGATES_NEXT = re.compile(
     r"(?i)(?:(?:(?<![^\W\d_])|(?<=\\[nt]|\bis))"  # A word also begins after JSON's \n, and in isInvalid.
     r"(?:un-?|i[nmlr]|non[- ]?|dis|mis|des?|ab?|anti-?|nie|не)|[不非无無未没불])\Z"
 )
 _NEGATES_LAST = re.compile(r"(?i)(?<=[a-z])(?:n?'t|not|less)\b")
+_OTHER_SPACE = re.compile(r"\s(?:\s+|(?<! ))")
+"""Any white space but a single blank."""
 _LIST_OF_NUMBERS = re.compile(r"\[[\d.,-]+\]")
 _JSON_TEXT = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 _SENTENCE = r"\w(?:[^\p{Sentence_Terminal}\n]|[.!?](?=\w))*"
@@ -108,10 +111,11 @@ def has_phrase(text: str, phrase: str, *, case_sensitive: bool = False, whole: b
     is_about_typography = wanted != phrase and wanted.isascii() and not any(map(str.isalnum, phrase))
     if is_about_typography:  # Whoever forbids a curly quote does not forbid the plain one.
         return phrase in text
+    has_single_spaces = " " in wanted and not _OTHER_SPACE.search(wanted)
     for view in dict.fromkeys((without_markup(text), text)):
         searched = normalised(view, case_sensitive=case_sensitive)
-        if " " in wanted and wanted == re.sub(r"\s+", " ", wanted):
-            searched = re.sub(r"\s+", " ", searched)
+        if has_single_spaces:
+            searched = _OTHER_SPACE.sub(" ", searched)
         if wanted in searched:
             return not whole or _stands_whole(searched, wanted)
     return False

@@ -14,7 +14,7 @@ from contextvars import Context
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from aes.capture.current import assigned
 from aes.capture.tape import Tape
@@ -46,16 +46,16 @@ class Deadline(Struct):
     """Seconds for which this trial held up the event loop. They are not counted against other trials."""
     _zero: float | None = None
     _is_closing: bool = False
-    _over: asyncio.Event = field(default_factory=asyncio.Event)
+    _over: asyncio.Future[None] | None = None
 
     async def watch(self, work: Coroutine[Any, Any, None]) -> None:
         """Run the work in a task of its own, until it ends, the time is up, or it goes on after a miss."""
         with assigned({IS_OVERDUE: self._must_be_interrupted}):
             task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._over.set())
+        self._over = over = task.get_loop().create_future()
         self._watchdog.add(task, self)
         try:
-            await self._over.wait()
+            await over
         finally:
             if not task.done():
                 self._tape.stop()
@@ -84,10 +84,14 @@ class Deadline(Struct):
     def check(self) -> None:
         """End `watch` if the agent must stop. The watchdog calls this on the event loop, several times a second."""
         if self._goes_on_after_a_miss():
-            self._over.set()
+            self.end_watch()
         elif self._is_out_of_time():
             self.expired = True
-            self._over.set()
+            self.end_watch()
+
+    def end_watch(self) -> None:
+        if self._over and not self._over.done():
+            self._over.set_result(None)
 
     def note_blocking(self, seconds: float, place: str) -> bool:
         """Count time for which an async agent blocks the event loop at this line. Say whether to interrupt it."""
@@ -138,7 +142,7 @@ class Watchdog:
     def add(self, task: asyncio.Task[None], deadline: Deadline) -> None:
         """Watch a trial. A timer of its own would cost more than a quick agent does."""
         self._deadlines[task] = deadline
-        task.add_done_callback(self._deadlines.pop)
+        task.add_done_callback(lambda ended: self._deadlines.pop(ended).end_watch())
 
     def _check_deadlines(self, answered: threading.Event) -> None:
         answered.set()

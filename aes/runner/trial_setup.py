@@ -47,7 +47,7 @@ def _recorded_clock(tape: Tape) -> Iterator[None]:
     """Give the trial its take's time and random seed. A live trial starts now, but keeps the seed for reuse."""
     take = tape.recorded
     is_replayed = tape.replays(Channel.AGENT) and take.at
-    start = datetime.fromisoformat(take.at) if is_replayed else tape.started.replace(microsecond=0)
+    start = datetime.fromisoformat(take.at) if is_replayed else tape.started.astimezone().replace(microsecond=0)
     seed = tape.choice("random seed", take.id or secrets.token_hex(8))
     with assigned({SEEDED_RANDOM: SeededRandom(seed)}), wall_clock.starting_at(start):
         yield

@@ -60,7 +60,7 @@ def _commit_dates(tape: Tape) -> dict[str, str]:
     """Return the variables that give a commit of the setup the same id in replay. Older takes were made without."""
     if tape.replays(Channel.AGENT) and _SETUP_TIME not in tape.recorded.recorded_choices:
         return {}
-    moment = tape.choice(_SETUP_TIME, tape.started.isoformat(timespec="seconds"))
+    moment = tape.choice(_SETUP_TIME, tape.started.astimezone().isoformat(timespec="seconds"))
     return dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), moment)
 
 
