@@ -28,7 +28,7 @@ from aes.runner.resources import Resources
 from aes.runner.session import Session
 from aes.runner.trial import run_trial
 from aes.runner.versions import Version
-from aes.runner.warm import note_libraries
+from aes.runner.warm import differs_from_new_process, note_libraries
 
 Lines = Sequence[bytes | None]
 """A file, split at its line feeds. None stands where only another version has a line. With no line there is no file."""
@@ -116,11 +116,14 @@ class Experiment:
             if source is Source.LIVE and self.ledger.over_budget:
                 raise AesError(self.ledger.uncountable or "--max-cost is spent")
             await version.change(self._edited(edits))
-            ((result, was_stopped),) = await version.ask([case], [partial(_run_here, case, old)], source)
+            ((result, was_stopped, is_void),) = await version.ask([case], [partial(_run_here, case, old)], source)
         finally:
             self._idle.put_nowait(version)
         self.ledger.add_spending(result.spending)
         self.runs.append((result.spending, was_stopped))
+        if is_void:
+            version.stop_forking()
+            return await self._run(case, old, source, edits)
         self._advance()
         return cast(Trial, result.trials[0])
 
@@ -147,8 +150,11 @@ class Experiment:
         return {path: b"\n".join(lines) if lines else None for path, lines in kept.items()}
 
 
-async def _run_here(case: Case, old: Recording | None, resources: Resources) -> tuple[CaseResult, bool]:
-    """In a version's process: run a trial, and return its result and whether it stopped at a new call."""
+async def _run_here(case: Case, old: Recording | None, resources: Resources) -> tuple[CaseResult, bool, bool]:
+    """In a version's process: run a trial.
+
+    Return its result, whether it stopped at a new call, and whether it is void, as a new process might differ.
+    """
     resources.old_recordings[case.key] = old
     policy = resources.options.live_policy()
     if old and resources.options.source is Source.REPLAY:
@@ -162,4 +168,4 @@ async def _run_here(case: Case, old: Recording | None, resources: Resources) -> 
     if (stop := attempt.log.first(ProblemKind.STOPPED)) and not trial.counted:
         trial.reason = attempt.log.redactor.text(str(stop))
     result = CaseResult(*case.key, trial.status, trials=(trial,), spending=resources.ledger.close_case(case.key))
-    return result, bool(stop)
+    return result, bool(stop), differs_from_new_process(resources.settings.root)

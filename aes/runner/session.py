@@ -186,8 +186,9 @@ class Session:
         sys.setswitchinterval(0.05)
 
     def _require_as_new_process(self) -> None:
-        if warm := sys.modules.get("aes.runner.warm"):  # Without it this is no fork.
-            warm.require_as_new_process(self.settings.root)
+        warm = sys.modules.get("aes.runner.warm")  # Without it this is no fork.
+        if warm and warm.differs_from_new_process(self.settings.root):
+            raise warm.NeedsNewInterpreter
 
     async def run(
         self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None

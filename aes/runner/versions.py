@@ -114,6 +114,9 @@ class Version:
             await self._pool.stop()
             self._check_isolation()
 
+    def stop_forking(self) -> None:
+        self._worker.may_fork = False
+
     async def stop(self) -> None:
         """End its process, and remove its copy."""
         await self._pool.stop()

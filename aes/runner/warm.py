@@ -152,13 +152,12 @@ def note_libraries(root: Path) -> None:
     _write_list(root, _USED, IMPORTED.libraries())
 
 
-def require_as_new_process(root: Path) -> None:
-    """Raise `NeedsNewInterpreter` if the project's code so far would have met other libraries in a new process."""
+def differs_from_new_process(root: Path) -> bool:
+    """Whether this is a fork in which the project's code so far has met other libraries than a new process has."""
     files = (root / f"{name}{end}" for name in _preloaded for end in (".py", "/__init__.py"))
     is_hidden = any(file.exists() and not is_library(str(file)) for file in files)
     has_other_variables = any(os.environ.get(name) != value for name, value in _read_variables.items())
-    if is_hidden or has_other_variables or _ForksEnviron.was_outdated:
-        raise NeedsNewInterpreter
+    return is_hidden or has_other_variables or _ForksEnviron.was_outdated
 
 
 def serve_forks(root: str, entry: str) -> NoReturn:
@@ -206,7 +205,8 @@ def _preload(root: Path) -> bool:
     tape = Tape(Rules(Settings.model_validate({"root": root})), Replay(Take()))
     offline = TapeContext(tape, Channel.AGENT)
     variables, own_modules = dict(os.environ), len(IMPORTED.own())
-    for name in _read_list(root, _USED):
+    # aes's own modules come last. The adapter of a library is imported by its patch, and cannot be imported before it.
+    for name in sorted(_read_list(root, _USED), key=lambda name: name.startswith("aes.")):
         if (package := name.partition(".")[0]) in unfit:
             break
         if name in sys.modules:

@@ -76,8 +76,8 @@ class WorkerProcess:
     """What to add to the environment that the process starts with."""
     launcher: Launcher = field(default_factory=launcher)
     may_fork: bool = True
-    """A fork may prove to differ from a new process once its trials have run. A replay is then made again, but a live
-    trial must not be, so no fork makes one that decides a verdict."""
+    """A fork may prove to differ from a new process once its trials have run. A replay is then made again. Whoever
+    has a fork make live trials must check `warm.differs_from_new_process`, and pay for those that are of no use."""
     _process: subprocess.Popen[bytes] | Fork | None = None
 
     def run(self, batch: Batch) -> Iterator[Message]:

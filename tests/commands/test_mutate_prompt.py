@@ -1,8 +1,12 @@
 """`aes mutate --prompt` says which cases notice each line of a prompt."""
 
+import os
+import sys
+
 import pytest
 
 from tests.commands.test_blame import AGENT
+from tests.project import REPOSITORY
 from tests.rule_model import Shop
 
 SOURCES = {
@@ -63,3 +67,17 @@ def test_a_dry_run_is_free_and_a_spent_budget_decides_nothing(project):
     assert project.aes("mutate", "--prompt", "policy.md", "--format", "json").json["score"] == 0
     assert "hold a line of aes.toml" in project.aes("mutate", "--prompt", "aes.toml", offline=True).err
     assert project.aes("mutate", "--dry-run").code == 2
+
+
+@pytest.mark.slow
+def test_a_variable_that_a_trial_sets_reaches_the_library_that_it_then_imports(project, provider):
+    recorded(project, "policy.md", "sales")
+    project.write(".gitignore", "env/\n")
+    project.write("env/site-packages/library.py", "import os\nMODE = os.getenv('MODE')")
+    in_trial = "os.environ['MODE'] = 'set'\n    import library\n    return answer if library.MODE else 'Refused'"
+    project.edit("agent.py", "return answer", in_trial)
+    env = {"PYTHONPATH": os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages")))}
+    asked = len(provider.seen)
+    report = project.aes("mutate", "--prompt", "policy.md", "--format", "json", env=env, python=sys.executable).json
+    assert [line["noticed_by"] for line in report["lines"]] == [[], ["suite/sales"]]
+    assert report["trials"] == len(provider.seen) - asked
