@@ -128,6 +128,17 @@ def test_a_library_is_preloaded_only_where_that_changes_nothing(project, in_libr
     assert "library" in project.read(".aes/libraries.txt").split()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the warm parent")
+@pytest.mark.parametrize("client", ["urllib.request", "aiohttp"])
+def test_the_libraries_that_a_run_notes_are_preloaded_though_aes_patches_them(project, client):
+    project.write("env/site-packages/library.py", LIBRARY)
+    project.agent(USES_LIBRARY.format(f"import {client}"))
+    project.cases({"expect": {"contains": " "}})
+    env = {"PYTHONPATH": os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages")))}
+    project.record(env=env, python=sys.executable)
+    assert project.replay("--workers", 2, env=env, python=sys.executable).trial["output"] == "preloaded None"
+
+
 @pytest.mark.parametrize(
     ("change", "seen"), [("os.environ['MODE'] = 'set'", "set"), ("del os.environ['MODE']", "None")]
 )
