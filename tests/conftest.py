@@ -18,6 +18,12 @@ _NOT_PRELOADED = {"aes.__main__", "aes.agents.a2a", "aes.agents.acp", "aes.runne
 """These act when they are imported, or bring a heavy library that few tests need."""
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a timeout or a child."""
+    return (yield) + 1
+
+
 @pytest.fixture
 def provider():
     server = Provider()
