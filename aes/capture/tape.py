@@ -224,7 +224,7 @@ class Tape:
         exchange.cost = decision.recorded.cost
         if not self.policy.is_shared:
             self.lookup.use_up(decision.recorded)
-        if self._order and (swap := self._order.swap_before(decision.recorded)):
+        if self._order and (swap := self._order.swap_before(decision.recorded, exchange.request)):
             self.report(Problem(ProblemKind.CHANGED_CALL, swap, drift=(Drift(swap),)))
         if exchange.reply.status in (408, 409, 429) or exchange.reply.status >= 500:
             exchange.reply = _without_waiting(exchange.reply, is_retried=self.lookup.is_repeated(decision.recorded))

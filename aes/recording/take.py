@@ -31,7 +31,7 @@ OUTCOMES = "outcomes of "
 IMPORT_WRITE = "sent at import: "
 """Among a take's choices, it comes before the name of a write. The value is the file that is imported."""
 
-_SIGN_IN_OR_HEALTH = re.compile(r"(?i)(token|\bo?auth|authenticate|log-?in|sign-?in|session|health|ping)\w?/?$")
+_SIGN_IN_OR_HEALTH = re.compile(r"(?i)(token|\bo?auth|authenticate|log-?in|sign-?in|session|health|[\W_]ping)\w?/?$")
 _MOST_CALLS_FOR_A_SHARE = 200
 """Sorting calls into conversations may compare each with every other."""
 
@@ -176,7 +176,11 @@ def may_be_cached(exchange: Exchange) -> bool:
     request = exchange.request
     if exchange.channel is not Channel.AGENT or request.kind is not Kind.HTTP or providers.is_model_call(request):
         return False
-    return request.method in ("GET", "HEAD") or bool(_SIGN_IN_OR_HEALTH.search(request.url.partition("?")[0]))
+    return request.method in ("GET", "HEAD") or is_sign_in_or_health(request)
+
+
+def is_sign_in_or_health(request: Request) -> bool:
+    return bool(_SIGN_IN_OR_HEALTH.search(request.url.partition("?")[0]))
 
 
 def asked_models(exchanges: Iterable[Exchange]) -> tuple[str, ...]:

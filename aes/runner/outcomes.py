@@ -48,7 +48,8 @@ def dropped_import_writes(tape: Tape, writes: ImportWrites) -> Iterator[Problem]
         path = str(tape.rules.settings.root / file)
         if name not in writes.made and any(variables["__file__"] == path for variables in IMPORTED.own()):
             message = f"{name} was recorded as {file} was imported, but is no longer made"
-            yield Problem(ProblemKind.UNUSED_CALL, message, tools=(name,))
+            remedy = "If a variable decides that, set it here too"
+            yield Problem(ProblemKind.UNUSED_CALL, message, remedy, tools=(name,))
 
 
 def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[Problem]:
