@@ -83,6 +83,9 @@ def normalised(text: str, *, case_sensitive: bool = True) -> str:
     return text.translate(_AS_TYPED)
 
 
+_replaced = functools.lru_cache(maxsize=8)(re.sub)
+
+
 def without_block_end(written: str) -> str:
     """Drop the line break that YAML adds to a `|` or `>` block, which its author did not mean."""
     return written.rstrip("\r\n") if written.strip() else written
@@ -115,7 +118,7 @@ def has_phrase(text: str, phrase: str, *, case_sensitive: bool = False, whole: b
     for view in dict.fromkeys((without_markup(text), text)):
         searched = normalised(view, case_sensitive=case_sensitive)
         if has_single_spaces:
-            searched = _OTHER_SPACE.sub(" ", searched)
+            searched = _replaced(_OTHER_SPACE, " ", searched)
         if wanted in searched:
             return not whole or _stands_whole(searched, wanted)
     return False
@@ -213,7 +216,7 @@ class _Search(Check):
 
     def is_in(self, text: str, phrase: str, *, whole: bool = False) -> bool:
         """Whether the text holds the phrase, outside the placeholders of redaction, which the agent never said."""
-        return has_phrase(HIDDEN.sub("\0", text), phrase, case_sensitive=self.case_sensitive, whole=whole)
+        return has_phrase(_replaced(HIDDEN, "\0", text), phrase, case_sensitive=self.case_sensitive, whole=whole)
 
     def said(self, phrases: list[str], answer: str) -> list[str]:
         """List the phrases that the answer holds outside the model's thoughts."""

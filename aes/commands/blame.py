@@ -19,7 +19,7 @@ from aes.core.case import Case
 from aes.core.files import shown
 from aes.core.git import run_git
 from aes.core.result import Counts, Source
-from aes.core.text import JsonObject, clip, count
+from aes.core.text import JsonObject, aligned, clip, count
 from aes.core.verdict import Status
 from aes.gate.culprits import Blame, Proof, find_culprits
 from aes.history.baseline import readable_recording
@@ -139,8 +139,7 @@ def _changed_files(session: Session, commit: str) -> Iterator[tuple[Path, list[_
             is_old = run_git(top, "ls-tree", commit, "--", name).partition(b" ")[2].startswith(b"blob")
             was = _split(run_git(top, "cat-file", "--filters", f"{commit}:{name}")) if is_old else []
             now = _split(path.read_bytes()) if path.exists() else []
-            hunks = SequenceMatcher(None, was, now).get_opcodes()
-            yield path, [pair for _, a, b, c, d in hunks for pair in _paired(was[a:b], now[c:d])]
+            yield path, [pair for hunk in aligned(was, now) for pair in _paired(*hunk)]
 
 
 def _split(content: bytes) -> list[bytes]:

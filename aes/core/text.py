@@ -10,7 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, AnyStr
 
 import msgspec
 from pydantic_core import to_jsonable_python
@@ -197,6 +197,21 @@ def quote(value: Any, most: int = 200) -> str:
 def common_start(a: str, b: str) -> int:
     """How many characters two texts share before they differ."""
     return bisect.bisect(range(min(len(a), len(b))), False, key=lambda at: a[: at + 1] != b[: at + 1])
+
+
+_MOST_PAIRS_OF_LINES = 5 * 10**8
+"""To keep the most lines takes a bit of memory for each pair. Longer texts are aligned by the fewest edits."""
+
+
+def aligned(old: list[AnyStr], new: list[AnyStr]) -> list[tuple[list[AnyStr], list[AnyStr]]]:
+    """Cut two lists of lines into stretches, each beside the one that it became. Those that stayed are among them."""
+    from rapidfuzz.distance import Indel, Levenshtein  # difflib takes minutes over thousands of changes.
+
+    method: Any = Indel if len(old) * len(new) <= _MOST_PAIRS_OF_LINES else Levenshtein
+    cuts: list[tuple[int, int]] = [(0, 0)]
+    for same in method.opcodes(old, new).as_matching_blocks():
+        cuts += [(same.a, same.b), (same.a + same.size, same.b + same.size)]
+    return [(old[a:b], new[c:d]) for (a, c), (b, d) in itertools.pairwise([*cuts, (len(old), len(new))])]
 
 
 def count(number: int, noun: str) -> str:

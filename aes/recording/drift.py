@@ -4,7 +4,6 @@
 varies between runs, and gives the narrowest settings that let it replay.
 """
 
-import difflib
 import functools
 import json
 import re
@@ -24,7 +23,7 @@ from aes.core.fields import Location
 from aes.core.imports import IMPORTED, project_line
 from aes.core.jsonpath import path_text
 from aes.core.result import Drift, Key
-from aes.core.text import as_text, clip, common_start, count
+from aes.core.text import aligned, as_text, clip, common_start, count
 from aes.core.transcript import without_binary
 from aes.providers.api import Prompt
 from aes.recording.headers import ADDRESS, TIMEOUT, VARIABLE, Sent, host_of
@@ -256,9 +255,8 @@ def changed_lines(old: Any, new: Any) -> tuple[str, ...]:
 
 
 def _line_changes(old: Any, new: Any, matcher: Matcher | None = None) -> Iterator[_LineChange]:
-    before, after = map(_lines, (old, new))
-    for _, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        for was, now in _paired(before[old_start:old_end], after[new_start:new_end]):
+    for removed, added in aligned(_lines(old), _lines(new)):
+        for was, now in _paired(removed, added):
             if was != now and not (matcher and was and now and matcher.same_text(was, now)):
                 yield was, now
 
