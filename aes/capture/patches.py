@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 from aes.core.errors import AesError
-from aes.core.imports import own, variables_of
+from aes.core.imports import IMPORTED, own, variables_of
 
 
 class Patch(NamedTuple):
@@ -307,6 +307,7 @@ class _PatchingFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
+        IMPORTED.note_search(name, sys._getframe(1))
         if name not in _WATCHED:
             return None
         # Only the finders after this one: another hook ahead of it may be the one that is asking.

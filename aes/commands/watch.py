@@ -50,6 +50,8 @@ def watch(root: Path, flags: Flags) -> NoReturn:
         for file in changed:  # Bytecode is taken for fresh if its source has the same size and second.
             with contextlib.suppress(OSError):
                 os.remove(importlib.util.cache_from_source(file))
+        if any(map(os.path.isdir, changed & places)):  # It was replaced, and the old one's watch has ended.
+            changes = _changes(places)
         if any(map(is_library, changed)):
             launcher.stop_parent()
         launcher.start_parent(root)
@@ -113,6 +115,7 @@ def _replay_in_new_process(launcher: warm.Launcher, flags: Flags) -> tuple[set[s
                     pickle.dump((flags, answer), process.stdin)
                 if process.wait() != _NEEDS_NEW_INTERPRETER:
                     break
+                launcher.stop_parent()  # It may hold a library that the project no longer imports.
             except KeyboardInterrupt:
                 if sys.platform != "win32":  # There it has had the Ctrl-C too.
                     os.killpg(process.pid, signal.SIGINT)

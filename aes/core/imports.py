@@ -12,7 +12,7 @@ import threading
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from aes.core.errors import AesError, suggestion
@@ -20,6 +20,7 @@ from aes.core.errors import AesError, suggestion
 _AES_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _STANDARD_LIBRARY = f"{Path(traceback.__file__).parent}{os.sep}"
 _HIDDEN_FRAMES = (_AES_FOLDER, "<frozen importlib", importlib.__file__, "<aes")
+_IMPORT_MACHINERY = {"<frozen importlib._bootstrap>", "import_module", "__import__"}
 
 
 def is_library(file: str) -> bool:
@@ -50,6 +51,8 @@ class _ImportedModules:
         """How many modules there were, and the last of them."""
         self._libraries: list[str] = []
         self._own: list[str] = []
+        self.asked_for: set[str] = set()
+        """The modules that the user's own code was the first to import."""
         self._lock = threading.RLock()
 
     def libraries(self) -> list[str]:
@@ -63,6 +66,15 @@ class _ImportedModules:
         with self._lock:
             self._catch_up()
             return [variables_of(sys.modules[name]) for name in module_files(self._own)]
+
+    def note_search(self, name: str, frame: FrameType | None) -> None:
+        """Note whether it is the user's code that looks for a module. `frame` is the caller of a finder."""
+        while frame and frame.f_code.co_name != "_find_spec":  # One finder may ask another.
+            frame = frame.f_back
+        while frame and not _IMPORT_MACHINERY.isdisjoint((frame.f_code.co_filename, frame.f_code.co_name)):
+            frame = frame.f_back
+        if frame and not is_library(str(frame.f_globals.get("__file__", _AES_FOLDER))):
+            self.asked_for.add(name)
 
     def _catch_up(self) -> None:
         count, last = self._seen

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
-from aes.agents.loading import Agents
+from aes.agents.loading import Agents, FailedImport
 from aes.capture import patches, supervision
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.guard import keys_withheld
@@ -178,16 +178,16 @@ class Session:
 
         Raises `NeedsNewInterpreter` in a fork of the warm parent that differs from a new process.
         """
-        self._require_as_new_process()
+        self._require_as_new_process(has_run=False)
         self.resources.agents.functions.scan()  # A search cannot see what is frozen.
         gc.freeze()
         gc.set_threshold(10_000, 10, 50)
         gc.enable()
         sys.setswitchinterval(0.05)
 
-    def _require_as_new_process(self) -> None:
+    def _require_as_new_process(self, *, has_run: bool) -> None:
         warm = sys.modules.get("aes.runner.warm")  # Without it this is no fork.
-        if warm and warm.differs_from_new_process(self.settings.root):
+        if warm and warm.differs_from_new_process(self.settings.root, has_run=has_run):
             raise warm.NeedsNewInterpreter
 
     async def run(
@@ -266,7 +266,9 @@ class Session:
             await self.resources.shared.group.wait_for_threads()
             supervision.settle()
             if self.options.source is Source.REPLAY:
-                self._require_as_new_process()
+                setups = self.resources.agents.setups.values()
+                is_red_anyway = any(isinstance(setup.agent, FailedImport) for setup in setups)
+                self._require_as_new_process(has_run=bool(items) and not is_red_anyway)
         finally:
             for task in tasks:
                 task.cancel()

@@ -2,21 +2,24 @@
 
 The warm parent has imported aes and the libraries that the last run used, and none of the project's own modules. A fork
 must behave as a new interpreter would. So the parent takes only libraries whose import leaves no trace, and a fork
-gives way to a new interpreter if the project sets a variable that one of them has already read.
+gives way to a new interpreter if the project would import one of them otherwise, or no longer imports it.
 """
 
 import atexit
+import builtins
 import contextlib
 import functools
 import gc
 import importlib
+import itertools
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,12 +40,18 @@ from aes.settings import Settings
 
 _USED = "libraries.txt"
 """In `.aes/`: the libraries' modules that the last run imported, in order."""
+_ASKED_FOR = "!"
+"""In that list, it ends the name of a module that the project's own code imported."""
 _UNFIT = "libraries-not-preloaded.txt"
 """In `.aes/`: the package at which the parent stops, since importing it left a trace."""
 _ALL = "*"
 _read_variables: dict[str, str | None] = {}
 """In the parent and its forks: the variables that libraries read as they were imported. `_ALL` is the list of names."""
 _preloaded: set[str] = set()
+_not_yet_imported: set[str] = set()
+"""In a fork: the preloaded modules that the project's code imported last time, and has yet to import."""
+_at_fork: list[object] = []
+"""In a fork: the folders of `sys.path` and the filters of warnings with which the libraries were imported."""
 _Environ: Any = type(os.environ)
 
 
@@ -149,15 +158,41 @@ class Fork:
 
 def note_libraries(root: Path) -> None:
     """List the libraries that this process has imported, for the warm parent of this run and the next."""
-    _write_list(root, _USED, IMPORTED.libraries())
+    _write_list(root, _USED, [name + _ASKED_FOR * (name in IMPORTED.asked_for) for name in IMPORTED.libraries()])
 
 
-def differs_from_new_process(root: Path) -> bool:
-    """Whether this is a fork in which the project's code so far has met other libraries than a new process has."""
-    files = (root / f"{name}{end}" for name in _preloaded for end in (".py", "/__init__.py"))
-    is_hidden = any(file.exists() and not is_library(str(file)) for file in files)
+def differs_from_new_process(root: Path, *, has_run: bool) -> bool:
+    """Whether this is a fork in which the project's code so far has met other libraries than a new process has.
+
+    Once it `has_run`, a module that it did not import again counts too, as it may have relied on that unawares.
+    """
+    folders = {str(root), *(os.path.abspath(folder) for folder in sys.path if folder not in _at_fork)}
+    files = (f"{folder}/{name}{end}" for folder in folders for name in _preloaded for end in (".py", "/__init__.py"))
+    is_hidden = any(os.path.exists(file) and not is_library(file) for file in files)
     has_other_variables = any(os.environ.get(name) != value for name, value in _read_variables.items())
-    return is_hidden or has_other_variables or _ForksEnviron.was_outdated
+    is_stricter = _preloaded and any(each[0] == "error" and each not in _at_fork for each in warnings.filters)
+    has_leftovers = has_run and _not_yet_imported
+    return bool(is_hidden or has_other_variables or _ForksEnviron.was_outdated or is_stricter or has_leftovers)
+
+
+def _follow_imports() -> None:
+    """In a fork, tick off each module that is imported again. No finder hears of one that is there already."""
+    real_import, real_import_module = builtins.__import__, importlib.import_module
+
+    def tick_off(name: str, inner: Iterable[str] | None = None) -> None:
+        if _not_yet_imported:
+            packages = itertools.accumulate(name.split("."), "{}.{}".format)
+            _not_yet_imported.difference_update(packages, (f"{name}.{each}" for each in inner or ()))
+
+    def __import__(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        tick_off("" if level else name, fromlist)
+        return real_import(name, globals, locals, fromlist, level)
+
+    def import_module(name: str, package: str | None = None) -> Any:
+        tick_off(name)
+        return real_import_module(name, package)
+
+    builtins.__import__, importlib.import_module = __import__, import_module
 
 
 def serve_forks(root: str, entry: str) -> NoReturn:
@@ -195,6 +230,8 @@ def _run_worker(entry: str, inbox: int, outbox: int, status: int) -> NoReturn:
     for pipe in (inbox, outbox, status):
         os.close(pipe)
     os.environ.__class__ = _ForksEnviron
+    _at_fork[:] = [*sys.path, *warnings.filters]
+    _follow_imports()
     own(entry)()
     os._exit(0)
 
@@ -206,9 +243,13 @@ def _preload(root: Path) -> bool:
     offline = TapeContext(tape, Channel.AGENT)
     variables, own_modules = dict(os.environ), len(IMPORTED.own())
     # aes's own modules come last. The adapter of a library is imported by its patch, and cannot be imported before it.
-    for name in sorted(_read_list(root, _USED), key=lambda name: name.startswith("aes.")):
+    for entry in sorted(_read_list(root, _USED), key=lambda entry: entry.startswith("aes.")):
+        name = entry.removesuffix(_ASKED_FOR)
         if (package := name.partition(".")[0]) in unfit:
             break
+        if name != entry:
+            IMPORTED.asked_for.add(name)
+            _not_yet_imported.add(name)
         if name in sys.modules:
             continue
         _preloaded.add(package)

@@ -188,3 +188,26 @@ def test_ctrl_c_leaves_no_process_behind(project, watch, is_busy):
 def test_it_refuses_to_run_live(project):
     outcome = project.aes("run", "--watch", "--live")
     assert (outcome.code, "--watch only replays" in outcome.err) == (2, True)
+
+
+def test_a_folder_that_was_replaced_is_still_watched(project, watch):
+    project.write("prompts/answer.txt", "yes")
+    recorded(project, "def run(_):\n    return open('prompts/answer.txt').read()")
+    project.write(".aes/prompts/answer.txt", "yes again")
+    watcher = watch()
+    assert GREEN in watcher.read()
+    (project.path / "prompts").rename(project.path / ".aes/old")
+    (project.path / ".aes/prompts").rename(project.path / "prompts")
+    assert GREEN in watcher.read()
+    project.write("prompts/answer.txt", "no")
+    assert RED in watcher.read()
+
+
+def test_a_library_that_is_no_longer_imported_is_gone(project, watch):
+    recorded(project, "import xml.dom.minidom\ndef run(_):\n    return xml.dom.minidom and 'yes'")
+    watcher = watch()
+    assert GREEN in watcher.read()
+    project.edit("agent.py", "import xml.dom.minidom", "import xml")
+    assert "has no attribute 'dom'" in watcher.read()
+    project.edit("agent.py", "import xml", "import xml.dom.minidom")
+    assert GREEN in watcher.read()

@@ -125,11 +125,11 @@ def test_a_library_is_preloaded_only_where_that_changes_nothing(project, in_libr
     project.agent(USES_LIBRARY.format(in_agent))
     project.cases({"expect": {"contains": " "}})
     assert replayed_in_workers(project).trial["output"] == answer
-    assert "library" in project.read(".aes/libraries.txt").split()
+    assert "library" in project.read(".aes/libraries.txt").replace("!", "").split()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the warm parent")
-@pytest.mark.parametrize("client", ["urllib.request", "aiohttp"])
+@pytest.mark.parametrize("client", ["urllib.request", "aiohttp, importlib; importlib.import_module('xml.dom')"])
 def test_the_libraries_that_a_run_notes_are_preloaded_though_aes_patches_them(project, client):
     project.write("env/site-packages/library.py", LIBRARY)
     project.agent(USES_LIBRARY.format(f"import {client}"))
@@ -137,6 +137,28 @@ def test_the_libraries_that_a_run_notes_are_preloaded_though_aes_patches_them(pr
     env = {"PYTHONPATH": os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages")))}
     project.record(env=env, python=sys.executable)
     assert project.replay("--workers", 2, env=env, python=sys.executable).trial["output"] == "preloaded None"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "error"),
+    [
+        ("import xml.dom.minidom", "import xml", "has no attribute 'dom'"),
+        ("import xml\nfrom xml.dom import minidom", "import xml.dom", "has no attribute 'minidom'"),
+        ("import xml.dom.minidom", "sys.path.insert(0, 'src')\nimport xml.dom.minidom", "the project's own"),
+        ("import old, xml.dom.minidom", "warnings.simplefilter('error')\nimport old, xml.dom.minidom", "too old"),
+    ],
+)
+def test_an_edit_to_the_imports_fails_in_workers_as_in_a_new_process(project, before, after, error):
+    project.write("src/xml.py", 'raise ValueError("the project\'s own")')
+    project.write("env/site-packages/old.py", "import warnings\nwarnings.warn('too old', DeprecationWarning)")
+    project.agent(f"import sys, warnings\n{before}\ndef run(message):\n    return xml.dom.minidom.__name__")
+    project.cases({"expect": {"contains": "minidom"}})
+    env = {"PYTHONPATH": os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages")))}
+    assert project.record(env=env, python=sys.executable).code == 0
+    assert project.replay("--workers", 2, env=env, python=sys.executable).code == 0
+    project.edit("agent.py", before, after)
+    outcome = project.replay("--workers", 2, env=env, python=sys.executable)
+    assert outcome.code and error in outcome.text
 
 
 @pytest.mark.parametrize(
