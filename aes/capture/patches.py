@@ -176,6 +176,8 @@ PATCHES = (
     Patch("pdb", "set_trace", "aes.core.debugger", "Opens the debugger on the real terminal."),
     Patch("os", "_exit", "aes.cli", "Keeps an agent from choosing the exit code."),
     Patch("os", "environ.__class__", "aes.runner.warm", "Notes the variables that a preloaded library reads."),
+    Patch("builtins", "__import__", "aes.runner.warm", "Notes which preloaded libraries a fork imports again."),
+    Patch("importlib", "import_module", "aes.runner.warm", "The same."),
 
     # Private names that are only used
     Patch("atexit", "_run_exitfuncs", "aes.cli", "Runs the exit functions without waiting for a hung thread."),
