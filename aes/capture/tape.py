@@ -224,8 +224,8 @@ class Tape:
         exchange.cost = decision.recorded.cost
         if not self.policy.is_shared:
             self.lookup.use_up(decision.recorded)
-        if self._order and (swap := self._order.swap_before(decision.recorded, exchange.request)):
-            self.report(Problem(ProblemKind.CHANGED_CALL, swap, drift=(Drift(swap),)))
+        if self._order:
+            self._order.note(decision.recorded)
         if exchange.reply.status in (408, 409, 429) or exchange.reply.status >= 500:
             exchange.reply = _without_waiting(exchange.reply, is_retried=self.lookup.is_repeated(decision.recorded))
         if not self.replays(exchange.channel):
@@ -395,8 +395,10 @@ class Tape:
 
     def stop(self) -> None:
         """From now on, refuse every call as a late one. Learn the secrets that the calls so far hold."""
+        order, self._order = self._order, None  # It holds the agent's frames.
+        for swap in order.swaps() if order else ():
+            self.report(Problem(ProblemKind.CHANGED_CALL, swap, drift=(Drift(swap),)))
         self.closed = True
-        self._order = None  # It holds the agent's frames.
         self.abandon_calls()
         while self._side_tapes:
             side = self._side_tapes.pop()

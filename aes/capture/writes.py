@@ -4,11 +4,12 @@ Replay cannot see a service's state. So it looks for two edits that change that 
 same: calls that have changed places, and a write that an import no longer makes. The project's stack shows both.
 """
 
-import bisect
 import dis
+import operator
 import re
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
@@ -19,17 +20,20 @@ from msgspec import Struct, field
 from aes import providers
 from aes.core.exchange import Exchange, Kind, Request
 from aes.core.imports import project_line
-from aes.core.text import other_objects, quick_dumps
+from aes.core.text import other_objects
 from aes.providers.environment import is_sign_in
 from aes.recording.drift import describe
-from aes.recording.headers import at_host, host_of
-from aes.recording.lookup import Rules, is_identical
+from aes.recording.headers import host_of
+from aes.recording.lookup import Rules
 from aes.recording.take import Take, is_sign_in_or_health, may_be_cached
 
 Stack = list[tuple[FrameType, int]]
 """The project's frames, outermost first, each with the instruction that it is at."""
-_Latest = dict[str, int]
-"""Of some calls, the latest position in the take: for each request, and for each service's reads and its writes."""
+_Site = tuple[object, ...]
+"""A service, and the code and the instruction of each frame from which it is called."""
+_Latest = dict[tuple[int, str, bool], "_Call"]
+"""Of the calls of one run of a function, the last in the take: by instruction, service and whether it only reads."""
+_JUMPS_OF_AWAIT = ("SEND", "JUMP_BACKWARD_NO_INTERRUPT")
 
 
 def _project_stack(root: Path) -> Stack:
@@ -42,77 +46,59 @@ def _is_for_a_service(request: Request) -> bool:
     return is_remote or request.calls_a_tool
 
 
-class _Frame(Struct):
-    """The calls that one run of one of the project's functions has made so far."""
-
-    frame: FrameType
-    by_instruction: dict[int, _Latest] = {}
-    in_a_row: dict[int, _Latest] = {}
-    """The same for the latest instructions, as far back as no branch lies between them."""
-
-    def move_to(self, instruction: int, *, has_returned: bool) -> list[_Latest]:
-        """Return the calls that must come before one that this instruction makes.
-
-        `has_returned` says that the function which made the last call has returned to this one.
-        """
-        code = self.frame.f_code
-        last = next(reversed(self.in_a_row), instruction)
-        if (has_returned or last != instruction) and not _runs_straight(code, last, instruction):
-            self.in_a_row = {}
-        self.in_a_row.setdefault(instruction, {})
-        self.by_instruction.setdefault(instruction, {})
-        outside = [calls for at, calls in self.by_instruction.items() if _has_no_loop(code, at, instruction)]
-        return [*outside, *(calls for at, calls in self.in_a_row.items() if at != instruction)]
+class _Call(Struct, frozen=True):
+    position: int
+    """In the take."""
+    site: _Site
+    request: Request
 
 
 class CallOrder(Struct, dict=True):
     """Follows one replay's calls of services and marked tools.
 
-    Order counts only where the code fixes it. Threads, tasks and the rounds of a loop may come in any order.
-    Like requests answer for each other, so each call is given the first place in the take that it could have had.
+    Order counts only where the code fixes it. Threads, tasks and the rounds of a loop may come in any order, and a
+    cache or a counter then gives a call to another round. So all the calls of two lines must have changed places too.
     """
 
     take: Take
     root: Path
-    _frames: list[_Frame] = []
+    _frames: list[tuple[FrameType, _Latest]] = []
     """Those of the last call's stack."""
+    _by_site: dict[_Site, list[int]] = {}
+    _suspects: dict[tuple[_Site, _Site], tuple[Request, Request]] = {}
 
     @cached_property
-    def _places(self) -> dict[str, list[int]]:
-        """The positions in the take of the calls to each address or tool, and of each request."""
-        places = defaultdict(list)
-        for position, exchange in enumerate(self.take.exchanges):
-            if _is_for_a_service(exchange.request):
-                places[describe(exchange.request)].append(position)
-                places[quick_dumps(exchange.request)].append(position)
-        return places
+    def _positions(self) -> dict[int, int]:
+        return {id(exchange.request): position for position, exchange in enumerate(self.take.exchanges)}
 
-    def swap_before(self, recorded: Exchange, made: Request) -> str:
-        """Note that a recorded call is made now. Say how it has changed places with an earlier one, or return ""."""
+    def note(self, recorded: Exchange) -> None:
+        """Note that a recorded call is made now."""
         request = recorded.request
         if recorded.cached or is_sign_in(request) or not _is_for_a_service(request):
-            return ""  # The first two may not be this trial's own.
-        here = at_host(request, host_of(made)) if host_of(request) else request
-        kind = quick_dumps(request) if is_identical(here, made) else describe(request)  # `ignore` makes others alike.
-        reads, writes = f"reads {host_of(request)}", f"writes {host_of(request)}"
-        role, rivals = (reads, (kind, writes)) if may_be_cached(recorded) else (writes, (reads, writes))
+            return  # The first two may not be this trial's own.
         stack = _project_stack(self.root)
-        was, now = [run.frame for run in self._frames], [frame for frame, _ in stack]
+        service, only_reads = host_of(request), may_be_cached(recorded)
+        call = _Call(self._positions[id(request)], (service, *((frame.f_code, at) for frame, at in stack)), request)
+        self._by_site.setdefault(call.site, []).append(call.position)
+        was, now = [frame for frame, _ in self._frames], [frame for frame, _ in stack]
         same = next(other_objects(was, now), min(len(was), len(now)))
-        self._frames[same:] = map(_Frame, now[same:])
-        runs = list(zip(self._frames, stack, strict=True))
-        innermost = self._frames[same - 1] if same else None
-        earlier = [calls for run, (_, at) in runs for calls in run.move_to(at, has_returned=run is innermost)]
-        after = max((calls.get(rival, -1) for calls in earlier for rival in rivals), default=-1)
-        places = self._places[kind]
-        place = places[min(bisect.bisect_right(places, after), len(places) - 1)]
-        for run, (_, instruction) in runs:
-            for calls in (run.by_instruction[instruction], run.in_a_row[instruction]):
-                calls |= {key: max(place, calls.get(key, -1)) for key in (kind, role)}
-        if place > after:
-            return ""
-        first, second = describe(self.take.exchanges[after].request), describe(request)
-        return f"{first} now comes before {'another' if first == second else second}, and was recorded after it"
+        self._frames[same:] = [(frame, {}) for frame in now[same:]]
+        for (frame, latest), (_, instruction) in zip(self._frames, stack, strict=True):
+            for (at, its_service, it_only_reads), earlier in latest.items():
+                may_matter = its_service == service and not (only_reads and it_only_reads)
+                if may_matter and earlier.position > call.position and _comes_first(frame.f_code, at, instruction):
+                    self._suspects.setdefault((earlier.site, call.site), (earlier.request, request))
+            key = instruction, service, only_reads
+            latest[key] = max(latest.get(key, call), call, key=operator.attrgetter("position"))
+
+    def swaps(self) -> Iterator[str]:
+        """Once the trial is over, say which calls have changed places."""
+        for sites, requests in list(self._suspects.items()):
+            earlier, later = (sorted(self._by_site[site]) for site in sites)
+            in_each_round = len(earlier) == len(later) and all(map(operator.lt, later, earlier))
+            if in_each_round or later[-1] < earlier[0]:
+                first, second = map(describe, requests)
+                yield f"{first} now comes before {'another' if first == second else second}, and was recorded after it"
 
 
 @lru_cache(maxsize=256)
@@ -120,16 +106,13 @@ def _jumps(code: CodeType) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.opcode in dis.hasjrel]
 
 
-def _has_no_loop(code: CodeType, one: int, other: int) -> bool:
-    """Whether these are two instructions with no loop around both, which could give another order."""
-    first, last = sorted((one, other))
-    return first < last and not any(jump.argval <= first and jump.offset >= last for jump in _jumps(code))
-
-
-def _runs_straight(code: CodeType, first: int, second: int) -> bool:
-    """Whether the second instruction runs after the first in the same round of any loop. An `await` is no branch."""
-    branches = (jump for jump in _jumps(code) if jump.opname not in ("SEND", "JUMP_BACKWARD_NO_INTERRUPT"))
-    return first < second and not any(first < at <= second for jump in branches for at in (jump.offset, jump.argval))
+def _comes_first(code: CodeType, earlier: int, later: int) -> bool:
+    """Whether the code fixes the order of two instructions: no loop is around both, or no branch is between them."""
+    first, last = sorted((earlier, later))
+    if not any(jump.argval <= first and jump.offset >= last for jump in _jumps(code)):
+        return first != last
+    branches = (jump for jump in _jumps(code) if jump.opname not in _JUMPS_OF_AWAIT)
+    return earlier < later and not any(first < at <= last for jump in branches for at in (jump.offset, jump.argval))
 
 
 class ImportWrites(Struct):
@@ -139,14 +122,20 @@ class ImportWrites(Struct):
     """
 
     rules: Rules
-    files: dict[str, str] = {}
-    """For each write's name, the file whose import led to it. Where the code fixes an order, that has a name too."""
     made: set[str] = set()
     """The names of all writes, those after a read too, and of their order."""
+    _files: dict[str, str] = {}
+    _orders: list[tuple[str, str]] = []
     _read_hosts: set[str] = set()
     _counts: Counter[str] = field(default_factory=Counter)
     _last: dict[str, tuple[str, Stack]] = {}
     """By host."""
+
+    @property
+    def files(self) -> dict[str, str]:
+        """For each write's name, the file whose import led to it. The order of two single ones has a name too."""
+        orders = (pair for pair in self._orders if all(self._counts[name] == 1 for name in pair))
+        return self._files | {f"{name} after {last}": self._files[name] for last, name in orders}
 
     def note(self, request: Request) -> None:
         """Look at a call that belongs to no trial."""
@@ -164,9 +153,9 @@ class ImportWrites(Struct):
             if host not in self._read_hosts:
                 file = Path(modules[0].f_code.co_filename).relative_to(root).as_posix()
                 last, last_stack = self._last.get(host, (name, []))
-                self.files.setdefault(own_name, file)
-                if last != name and _has_fixed_order(last_stack, stack):
-                    self.files.setdefault(f"{own_name} after {last}", file)
+                self._files[own_name] = file
+                if _has_fixed_order(last_stack, stack):
+                    self._orders.append((last, name))
                 self._last[host] = name, stack
 
     def _name_of(self, request: Request) -> str:
@@ -177,8 +166,8 @@ class ImportWrites(Struct):
 
 
 def _has_fixed_order(earlier: Stack, later: Stack) -> bool:
-    """Whether one run of a function made both calls, with no loop around them."""
+    """Whether one run of a function made both calls, in an order that its code fixes."""
     for (frame, first), (other, second) in zip(earlier, later, strict=False):
         if frame is not other or first != second:
-            return frame is other and _has_no_loop(frame.f_code, first, second)
+            return frame is other and _comes_first(frame.f_code, first, second)
     return False

@@ -168,4 +168,4 @@ async def _run_here(case: Case, old: Recording | None, resources: Resources) -> 
     if (stop := attempt.log.first(ProblemKind.STOPPED)) and not trial.counted:
         trial.reason = attempt.log.redactor.text(str(stop))
     result = CaseResult(*case.key, trial.status, trials=(trial,), spending=resources.ledger.close_case(case.key))
-    return result, bool(stop), differs_from_new_process(resources.settings.root, has_run=True)
+    return result, bool(stop), differs_from_new_process(resources.settings.root)

@@ -51,8 +51,10 @@ class _ImportedModules:
         """How many modules there were, and the last of them."""
         self._libraries: list[str] = []
         self._own: list[str] = []
-        self.asked_for: set[str] = set()
-        """The modules that the user's own code was the first to import."""
+        self.has_loaded = False
+        """Whether the project has been imported, so that any further import is one that only some cases may make."""
+        self.asked_for: dict[str, bool] = {}
+        """The modules that the user's own code was the first to import, each with `has_loaded` at the time."""
         self._lock = threading.RLock()
 
     def libraries(self) -> list[str]:
@@ -74,7 +76,7 @@ class _ImportedModules:
         while frame and not _IMPORT_MACHINERY.isdisjoint((frame.f_code.co_filename, frame.f_code.co_name)):
             frame = frame.f_back
         if frame and not is_library(str(frame.f_globals.get("__file__", _AES_FOLDER))):
-            self.asked_for.add(name)
+            self.asked_for[name] = self.has_loaded
 
     def _catch_up(self) -> None:
         count, last = self._seen

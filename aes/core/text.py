@@ -209,7 +209,9 @@ def aligned(old: list[AnyStr], new: list[AnyStr]) -> list[tuple[list[AnyStr], li
 
     method: Any = Indel if len(old) * len(new) <= _MOST_PAIRS_OF_LINES else Levenshtein
     cuts: list[tuple[int, int]] = [(0, 0)]
-    for same in method.opcodes(old, new).as_matching_blocks():
+    # Blank lines are made to differ, or they would be kept in place of a line with words.
+    keys = ([line if line.strip() else blank for line in lines] for lines, blank in ((old, -2), (new, -3)))
+    for same in method.opcodes(*keys).as_matching_blocks():
         cuts += [(same.a, same.b), (same.a + same.size, same.b + same.size)]
     return [(old[a:b], new[c:d]) for (a, c), (b, d) in itertools.pairwise([*cuts, (len(old), len(new))])]
 

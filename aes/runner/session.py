@@ -27,7 +27,7 @@ from aes.core.case import Case
 from aes.core.debugger import TERMINAL
 from aes.core.errors import AesError, InvalidInput
 from aes.core.exchange import Channel
-from aes.core.imports import load_module, load_object, user_traceback
+from aes.core.imports import IMPORTED, load_module, load_object, user_traceback
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Key, Source
 from aes.core.signals import noting_ctrl_c
@@ -178,16 +178,18 @@ class Session:
 
         Raises `NeedsNewInterpreter` in a fork of the warm parent that differs from a new process.
         """
-        self._require_as_new_process(has_run=False)
+        is_red_anyway = any(isinstance(setup.agent, FailedImport) for setup in self.resources.agents.setups.values())
+        self._require_as_new_process(is_loaded=not is_red_anyway)
+        IMPORTED.has_loaded = True
         self.resources.agents.functions.scan()  # A search cannot see what is frozen.
         gc.freeze()
         gc.set_threshold(10_000, 10, 50)
         gc.enable()
         sys.setswitchinterval(0.05)
 
-    def _require_as_new_process(self, *, has_run: bool) -> None:
+    def _require_as_new_process(self, *, is_loaded: bool = False) -> None:
         warm = sys.modules.get("aes.runner.warm")  # Without it this is no fork.
-        if warm and warm.differs_from_new_process(self.settings.root, has_run=has_run):
+        if warm and warm.differs_from_new_process(self.settings.root, is_loaded=is_loaded):
             raise warm.NeedsNewInterpreter
 
     async def run(
@@ -266,9 +268,7 @@ class Session:
             await self.resources.shared.group.wait_for_threads()
             supervision.settle()
             if self.options.source is Source.REPLAY:
-                setups = self.resources.agents.setups.values()
-                is_red_anyway = any(isinstance(setup.agent, FailedImport) for setup in setups)
-                self._require_as_new_process(has_run=bool(items) and not is_red_anyway)
+                self._require_as_new_process()
         finally:
             for task in tasks:
                 task.cancel()

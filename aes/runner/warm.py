@@ -41,7 +41,7 @@ from aes.settings import Settings
 _USED = "libraries.txt"
 """In `.aes/`: the libraries' modules that the last run imported, in order."""
 _ASKED_FOR = "!"
-"""In that list, it ends the name of a module that the project's own code imported."""
+"""In that list, it ends the name of a module that the project's own code imported as it was loaded."""
 _UNFIT = "libraries-not-preloaded.txt"
 """In `.aes/`: the package at which the parent stops, since importing it left a trace."""
 _ALL = "*"
@@ -113,6 +113,7 @@ class Launcher:
 
     def stop_parent(self) -> None:
         if self._channel:
+            self._channel.close()
             self._channel = None
             end_group(self._parent_id)
 
@@ -157,21 +158,26 @@ class Fork:
 
 
 def note_libraries(root: Path) -> None:
-    """List the libraries that this process has imported, for the warm parent of this run and the next."""
-    _write_list(root, _USED, [name + _ASKED_FOR * (name in IMPORTED.asked_for) for name in IMPORTED.libraries()])
+    """List the libraries that this process has imported, for the warm parent of this run and the next.
+
+    A submodule that a trial imported is left out: in a fork, its package would have it without that import.
+    """
+    late = tuple(f"{name}." for name, is_late in list(IMPORTED.asked_for.items()) if is_late and "." in name)
+    names = (name for name in IMPORTED.libraries() if not (late and f"{name}.".startswith(late)))
+    _write_list(root, _USED, [name if IMPORTED.asked_for.get(name, True) else name + _ASKED_FOR for name in names])
 
 
-def differs_from_new_process(root: Path, *, has_run: bool) -> bool:
+def differs_from_new_process(root: Path, *, is_loaded: bool = False) -> bool:
     """Whether this is a fork in which the project's code so far has met other libraries than a new process has.
 
-    Once it `has_run`, a module that it did not import again counts too, as it may have relied on that unawares.
+    Once the project `is_loaded`, a module that it did not import again counts too, as it may rely on that unawares.
     """
     folders = {str(root), *(os.path.abspath(folder) for folder in sys.path if folder not in _at_fork)}
     files = (f"{folder}/{name}{end}" for folder in folders for name in _preloaded for end in (".py", "/__init__.py"))
     is_hidden = any(os.path.exists(file) and not is_library(file) for file in files)
     has_other_variables = any(os.environ.get(name) != value for name, value in _read_variables.items())
     is_stricter = _preloaded and any(each[0] == "error" and each not in _at_fork for each in warnings.filters)
-    has_leftovers = has_run and _not_yet_imported
+    has_leftovers = is_loaded and _not_yet_imported
     return bool(is_hidden or has_other_variables or _ForksEnviron.was_outdated or is_stricter or has_leftovers)
 
 
@@ -248,7 +254,7 @@ def _preload(root: Path) -> bool:
         if (package := name.partition(".")[0]) in unfit:
             break
         if name != entry:
-            IMPORTED.asked_for.add(name)
+            IMPORTED.asked_for[name] = False
             _not_yet_imported.add(name)
         if name in sys.modules:
             continue

@@ -24,6 +24,7 @@ def run(message):
     {second}
     return "done"
 """
+BOTH = "call('PUT', f'/{n}'); call('PUT', f'/{n}/points')"
 
 
 def write_shop(project, first="pass", second="pass", at_import=""):
@@ -60,6 +61,7 @@ def test_calls_that_change_places_are_stale_unless_both_read(project, first, sec
         "def both():\n        {}\n        {}\n    both()\n    both()",
         "for attempt in range(3):\n        {}\n        {}\n        break",
         "for name in 'ab':\n        {}\n        add(name)\n        {}",
+        "for _ in range(2):\n        {}\n        {}",
         "call('GET', '/cart')\n    {}\n    {}",
     ],
 )
@@ -82,6 +84,8 @@ def test_a_swap_is_stale_wherever_the_code_fixes_the_order(project, shape):
         "for name in NAMES:\n        call('POST', f'/open?at={uuid.uuid4()}')\n        call('POST', f'/{name}')",
         "get = functools.cache(lambda name: call('GET', f'/{name}'))\n"
         "    for name in NAMES:\n        get(name == 'b')\n        call('POST', f'/{name}')",
+        "for done, name in enumerate(NAMES):\n        add(name)\n        call('POST', f'/{name}')\n        call('POST', f'/{done}')",
+        "once = functools.cache(pay)\n    def step(name):\n        add(name)\n        once()\n    list(map(step, NAMES))",
         "list(ThreadPoolExecutor(1).map(lambda name: call('POST', f'/{name}'), NAMES))",
     ],
 )
@@ -128,6 +132,7 @@ def test_a_write_that_an_import_no_longer_makes_is_stale(project):
         ("call('GET', '/health'); call('POST', '/seed')", "call('GET', '/health')", "stale"),
         ("call('POST', '/clear'); call('POST', '/seed')", "call('POST', '/seed'); call('POST', '/clear')", "stale"),
         ("[call('POST', f'/{n}') for n in 'ab']", "[call('POST', f'/{n}') for n in 'ba']", "passed"),
+        (f"for n in 'ab': {BOTH}", f"for n in 'ba': {BOTH}", "passed"),
     ],
 )
 def test_the_number_and_the_fixed_order_of_an_imports_writes_count(project, before, after, status):

@@ -31,3 +31,8 @@ def test_lines_are_aligned_around_each_change(size):
         ([old[-2]], ["changed"]),
     ]
     assert [line for _, lines in stretches for line in lines] == new
+
+
+def test_a_line_with_words_is_kept_before_any_blank_one():
+    stretches = aligned(["gone", "", "kept", ""], ["kept", "", "new", ""])
+    assert (["kept"], ["kept"]) in stretches

@@ -161,6 +161,27 @@ def test_an_edit_to_the_imports_fails_in_workers_as_in_a_new_process(project, be
     assert outcome.code and error in outcome.text
 
 
+def test_an_import_that_one_case_makes_repeats_no_case_and_is_gone_once_it_is_removed(project):
+    project.agent("""
+        import xml
+
+        def run(message):
+            open("calls.log", "a").write(".")
+            if message == "hi 11":
+                __import__("xml.dom.minidom")
+                return xml.dom.minidom and message
+            return message
+    """)
+    project.cases(*[{"expect": {"contains": "hi"}}] * 12)
+    project.record(python=sys.executable)
+    for _ in range(2):
+        project.write("calls.log", "")
+        assert project.replay("--workers", 2, python=sys.executable).code == 0
+        assert project.read("calls.log") == "." * 12
+    project.edit("agent.py", '__import__("xml.dom.minidom")', "pass")
+    assert project.replay("--workers", 2, python=sys.executable).statuses["c11"] == "error"
+
+
 @pytest.mark.parametrize(
     ("change", "seen"), [("os.environ['MODE'] = 'set'", "set"), ("del os.environ['MODE']", "None")]
 )
