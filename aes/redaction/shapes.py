@@ -50,6 +50,7 @@ _KEY_CHARACTERS = f"{string.ascii_letters}{string.digits}_-+/.:=~%".encode()
 _AS_MASK = bytes(ord("k") if byte in _KEY_CHARACTERS else ord(" ") for byte in range(256))
 _LONG_RUN = re.compile(b"k" * 16 + b"k*")
 _GRAM = 8
+_PIECE = re.compile("." * _GRAM)
 
 
 def is_words(value: str) -> bool:
@@ -100,6 +101,6 @@ class TextIndex(Struct):
 
     def found_in(self, text: str, runs: list[tuple[int, int]]) -> list[str]:
         """Those that a text holds. `runs` are its `long_runs`."""
-        pieces = {text[at : at + _GRAM] for start, end in runs for at in range(start, end - _GRAM + 1, _GRAM)}
-        likely = {each for piece in self._by_piece.keys() & pieces for each in self._by_piece[piece]}
+        known = {piece for run in runs for piece in filter(self._by_piece.get, _PIECE.findall(text, *run))}
+        likely = {each for piece in known for each in self._by_piece[piece]}
         return [each for each in (*self._without_a_run, *likely) if each in text]
