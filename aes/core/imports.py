@@ -1,5 +1,6 @@
 """Importing what settings name as `module:name` or `path.py:name`, and tracebacks of the user's own code."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -67,7 +68,7 @@ class _ImportedModules:
         """Return the variables of each module that has a `__file__`, and is no library's."""
         with self._lock:
             self._catch_up()
-            return [variables_of(sys.modules[name]) for name in module_files(self._own)]
+            return [each for name in self._own if (each := variables_of(sys.modules.get(name))).get("__file__")]
 
     def note_search(self, name: str, frame: FrameType | None) -> None:
         """Note whether it is the user's code that looks for a module. `frame` is the caller of a finder."""
@@ -80,15 +81,17 @@ class _ImportedModules:
 
     def _catch_up(self) -> None:
         count, last = self._seen
-        *new, (_, before) = itertools.islice(reversed(sys.modules.items()), max(len(sys.modules) - count, 0) + 1)
-        if before is not last:  # A module was removed or has moved, so all are looked at again.
-            count, new, self._libraries, self._own = 0, list(reversed(sys.modules.items())), [], []
-        for name, file in module_files(name for name, _ in reversed(new)).items():
+        new: list[str] = []
+        with contextlib.suppress(RuntimeError):  # Another thread is importing.
+            new += itertools.islice(reversed(sys.modules), max(len(sys.modules) - count, 0) + 1)
+        if not new or sys.modules.get(new.pop()) is not last:  # One was removed or has moved, so all are looked at.
+            count, new, self._libraries, self._own = 0, list(sys.modules)[::-1], [], []
+        for name, file in module_files(reversed(new)).items():
             if not is_library(file):
                 self._own.append(name)
             elif "__main__" not in name:
                 self._libraries.append(name)
-        self._seen = count + len(new), new[0][1] if new else last
+        self._seen = count + len(new), sys.modules.get(new[0], self) if new else last
 
 
 IMPORTED = _ImportedModules()
