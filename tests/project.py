@@ -206,6 +206,7 @@ def _become_aes(folder, args, environment, files):
     from aes.core import progress
 
     progress.QUIET_SECONDS = 120  # A busy machine must not change what a test reads.
+    IMPORTED.asked_for.clear()  # The tests' own imports are not the project's.
     atexit._clear()
     signal.alarm(120)
     for number, file in enumerate(files):
